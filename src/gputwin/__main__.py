@@ -1,0 +1,3 @@
+from gputwin._cli.main import main
+
+main()

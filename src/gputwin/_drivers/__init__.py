@@ -1,0 +1,1 @@
+"""Primitives of a GPU driver, real or virtual. Policy lives above, in the runtime."""

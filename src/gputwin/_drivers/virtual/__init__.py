@@ -1,0 +1,1 @@
+"""GPUs made of host memory."""

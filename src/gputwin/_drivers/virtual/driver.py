@@ -1,0 +1,240 @@
+"""The `Driver` protocol over host memory."""
+
+import ctypes
+import itertools
+import os
+import threading
+
+from gputwin import _system
+from gputwin._drivers.protocol import DeviceProperties, DriverError, Status
+from gputwin._drivers.virtual.machine import Machine
+from gputwin._drivers.virtual.memory import DeviceMemory, PinnedMemory
+from gputwin._drivers.virtual.timeline import Timeline, Work, is_done
+
+_PRIORITIES = 0, -5
+_DEFAULT_STREAMS = 0, 1, 2  # The null stream, and CUDA's two other names for a default stream.
+
+
+class _Stream:
+    def __init__(self, priority: int) -> None:
+        self.priority = priority
+        self.last: Work | None = None
+
+
+class _Event:
+    def __init__(self, device: int, timing: bool) -> None:
+        self.device = device
+        self.timing = timing
+        self.after: Work | None = None
+        self.stamp: float | None = None
+
+
+class _Context:
+    def __init__(self, memory: DeviceMemory) -> None:
+        self.memory = memory
+        self.streams = dict.fromkeys(_DEFAULT_STREAMS, _Stream(0))
+
+
+class VirtualDriver:
+    name = "virtual"
+
+    def __init__(self, machine: Machine) -> None:
+        _system.require_linux()
+        self.machine = machine
+        self._lock = threading.RLock()
+        self._slots: list[int] | None = None
+        self._contexts: dict[int, _Context] = {}
+        self._events: dict[int, _Event] = {}
+        self._handles = itertools.count(0x10100, 0x100)
+        self._pinned = PinnedMemory()
+        self._timeline = Timeline()
+
+    def init(self) -> None:
+        self._slots = self._visible()
+
+    def device_count(self) -> int:
+        return len(self._visible())
+
+    def properties(self, device: int) -> DeviceProperties:
+        return self.machine.properties(self.slot(device))
+
+    def slot(self, device: int) -> int:
+        """A device's number in the machine, whatever CUDA_VISIBLE_DEVICES says."""
+        if self._slots is None:
+            raise DriverError(Status.NOT_INITIALIZED)
+        if not 0 <= device < len(self._slots):
+            raise DriverError(Status.INVALID_DEVICE)
+        return self._slots[device]
+
+    def has_context(self, device: int) -> bool:
+        return device in self._contexts
+
+    def can_access_peer(self, device: int, peer: int) -> bool:
+        return self.slot(device) != self.slot(peer) and self.machine.card.peer_access
+
+    def synchronize(self, device: int) -> None:
+        with self._lock:
+            for stream in list(self._context(device).streams.values()):
+                self._timeline.finish(stream.last)
+
+    def process_memory(self, device: int) -> dict[int, int]:
+        self.slot(device)
+        context = self._contexts.get(device)
+        return {os.getpid(): context.memory.used} if context else {}
+
+    def mem_info(self, device: int) -> tuple[int, int]:
+        memory = self._context(device).memory
+        return memory.capacity - memory.used, memory.capacity
+
+    def mem_alloc(self, device: int, size: int) -> int:
+        with self._lock:
+            return self._context(device).memory.allocate(size)
+
+    def mem_free(self, device: int, address: int) -> None:
+        with self._lock:
+            self.synchronize(device)
+            self._context(device).memory.free(address)
+
+    def address_reserve(self, device: int, size: int) -> int:
+        with self._lock:
+            return self._context(device).memory.reserve(size)
+
+    def address_free(self, device: int, address: int, size: int) -> None:
+        with self._lock:
+            self._context(device).memory.release(address, size)
+
+    def mem_map(self, device: int, address: int, size: int) -> None:
+        with self._lock:
+            self._context(device).memory.map(address, size)
+
+    def mem_unmap(self, device: int, address: int, size: int) -> None:
+        with self._lock:
+            self._context(device).memory.unmap(address, size)
+
+    def host_alloc(self, device: int, size: int) -> int:
+        with self._lock:
+            self._context(device)
+            return self._pinned.allocate(size)
+
+    def host_free(self, device: int, address: int) -> None:
+        with self._lock:
+            self._pinned.free(address)
+
+    def host_register(self, device: int, address: int, size: int) -> None:
+        with self._lock:
+            self._context(device)
+            self._pinned.register(address, size)
+
+    def host_unregister(self, device: int, address: int) -> None:
+        with self._lock:
+            self._pinned.unregister(address)
+
+    def is_pinned(self, address: int) -> bool:
+        with self._lock:
+            return address in self._pinned
+
+    def pointer_device(self, address: int) -> int | None:
+        with self._lock:
+            holders = (n for n, c in self._contexts.items() if c.memory.holds(address, 1))
+            return next(holders, None)
+
+    def copy(self, device: int, target: int, source: int, size: int, stream: int) -> None:
+        with self._lock:
+            self._stream(device, stream)
+            for address, context in itertools.product((target, source), self._contexts.values()):
+                if address in context.memory.addresses and not context.memory.holds(address, size):
+                    raise DriverError(Status.INVALID_VALUE)
+        ctypes.memmove(target, source, size)
+
+    def priority_range(self, device: int) -> tuple[int, int]:
+        self._context(device)
+        return _PRIORITIES
+
+    def stream_create(self, device: int, priority: int) -> int:
+        handle = next(self._handles)
+        self._context(device).streams[handle] = _Stream(max(min(priority, 0), _PRIORITIES[1]))
+        return handle
+
+    def stream_destroy(self, device: int, stream: int) -> None:
+        self._stream(device, stream)
+        if stream in _DEFAULT_STREAMS:
+            raise DriverError(Status.INVALID_HANDLE)
+        del self._contexts[device].streams[stream]
+
+    def stream_priority(self, device: int, stream: int) -> int:
+        return self._stream(device, stream).priority
+
+    def stream_query(self, device: int, stream: int) -> bool:
+        return is_done(self._stream(device, stream).last)
+
+    def stream_synchronize(self, device: int, stream: int) -> None:
+        with self._lock:
+            self._timeline.finish(self._stream(device, stream).last)
+
+    def stream_wait_event(self, device: int, stream: int, event: int) -> None:
+        with self._lock:
+            waiter, awaited = self._stream(device, stream), self._event(event).after
+            if not is_done(awaited):
+                waiter.last = self._timeline.add(0.0, waiter.last, awaited)
+
+    def sleep(self, device: int, stream: int, cycles: int) -> None:
+        seconds = cycles / (self.machine.card.clock_mhz * 1e6)
+        with self._lock:
+            sleeper = self._stream(device, stream)
+            sleeper.last = self._timeline.add(seconds, sleeper.last)
+
+    def event_create(self, device: int, timing: bool, blocking: bool) -> int:
+        self._context(device)
+        handle = next(self._handles)
+        self._events[handle] = _Event(device, timing)
+        return handle
+
+    def event_destroy(self, device: int, event: int) -> None:
+        self._event(event)
+        del self._events[event]
+
+    def event_record(self, device: int, event: int, stream: int) -> None:
+        marker, after = self._event(event), self._stream(device, stream).last
+        if marker.device != device:
+            raise DriverError(Status.INVALID_HANDLE)
+        marker.after, marker.stamp = after, self._timeline.stamp(after)
+
+    def event_query(self, device: int, event: int) -> bool:
+        return is_done(self._event(event).after)
+
+    def event_synchronize(self, device: int, event: int) -> None:
+        with self._lock:
+            self._timeline.finish(self._event(event).after)
+
+    def event_elapsed(self, device: int, start: int, end: int) -> float:
+        first, last = self._event(start), self._event(end)
+        comparable = first.timing and last.timing and first.device == last.device
+        if not comparable or first.stamp is None or last.stamp is None:
+            raise DriverError(Status.INVALID_HANDLE)
+        if not (is_done(first.after) and is_done(last.after)):
+            raise DriverError(Status.NOT_READY)
+        return (last.stamp - first.stamp) * 1000
+
+    def _visible(self) -> list[int]:
+        if self._slots is not None:
+            return self._slots
+        return self.machine.visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def _context(self, device: int) -> _Context:
+        if device not in self._contexts:
+            card, name = self.machine.card, f"virtual GPU {self.slot(device)}"
+            memory = DeviceMemory(card.memory, card.overhead, name)
+            self._contexts.setdefault(device, _Context(memory))
+        return self._contexts[device]
+
+    def _stream(self, device: int, handle: int) -> _Stream:
+        stream = self._context(device).streams.get(handle)
+        if stream is None:
+            raise DriverError(Status.INVALID_HANDLE)
+        return stream
+
+    def _event(self, handle: int) -> _Event:
+        event = self._events.get(handle)
+        if event is None:
+            raise DriverError(Status.INVALID_HANDLE)
+        return event

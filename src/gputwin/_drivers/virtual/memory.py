@@ -1,0 +1,142 @@
+"""A virtual device's memory: addresses in one sparse host mapping, counted against a capacity."""
+
+import bisect
+import mmap
+
+from gputwin import _system
+from gputwin._drivers.protocol import DriverError, Status
+from gputwin._units import GIB, MIB, round_up
+
+GRAIN = 2 * MIB  # CUDA hands out device memory in these steps.
+
+# Each expandable segment reserves 9/8 of the capacity, and there is one per stream and size class.
+_ADDRESSES_PER_BYTE = 48
+_LEAST_ADDRESSES = 256 * GIB
+
+
+class DeviceMemory:
+    def __init__(self, capacity: int, overhead: int, name: str) -> None:
+        self.capacity = capacity
+        self.used = overhead
+        span = max(round_up(capacity, GRAIN) * _ADDRESSES_PER_BYTE, _LEAST_ADDRESSES)
+        self._host = _system.SparseMemory(span + GRAIN, name)
+        start = round_up(self._host.address, GRAIN)
+        self.addresses = range(start, start + span)
+        self._ranges: list[tuple[int, int]] = []  # The start and end of each taken range, in order.
+        self._cursor = start
+        self._allocations: dict[int, int] = {}
+        self._pages: dict[int, int] = {}
+
+    def allocate(self, size: int) -> int:
+        size = round_up(size, GRAIN)
+        self._require(size)
+        address = self.reserve(size)
+        self._allocations[address] = size
+        self.used += size
+        return address
+
+    def free(self, address: int) -> None:
+        if address not in self._allocations:
+            raise DriverError(Status.INVALID_VALUE)
+        size = self._allocations.pop(address)
+        self._give_back(address, size)
+        self.release(address, size)
+
+    def reserve(self, size: int) -> int:
+        """Fresh addresses while they last, so that a stale pointer rarely meets new data."""
+        if size <= 0 or size % GRAIN:
+            raise DriverError(Status.INVALID_VALUE)
+        if self._cursor + size <= self.addresses.stop:
+            address = self._cursor
+            self._cursor += size
+        else:
+            address = self._first_gap(size)
+            self._cursor = max(self._cursor, address + size)
+        bisect.insort(self._ranges, (address, address + size))
+        return address
+
+    def release(self, address: int, size: int) -> None:
+        if self._range_of(address) != (address, address + size):
+            raise DriverError(Status.INVALID_VALUE)
+        self._ranges.remove((address, address + size))
+
+    def map(self, address: int, size: int) -> None:
+        start, end = self._range_of(address)
+        taken = address in self._pages or start in self._allocations
+        if address + size > end or taken or address % GRAIN or size % GRAIN:
+            raise DriverError(Status.INVALID_VALUE)
+        self._require(size)
+        self._pages[address] = size
+        self.used += size
+
+    def unmap(self, address: int, size: int) -> None:
+        if self._pages.get(address) != size:
+            raise DriverError(Status.INVALID_VALUE)
+        self._give_back(address, self._pages.pop(address))
+
+    def holds(self, address: int, size: int) -> bool:
+        return address + size <= self._range_of(address)[1]
+
+    def _require(self, size: int) -> None:
+        if self.used + size > self.capacity:
+            raise DriverError(Status.OUT_OF_MEMORY)
+
+    def _give_back(self, address: int, size: int) -> None:
+        self._host.discard(address, size)
+        self.used -= size
+
+    def _range_of(self, address: int) -> tuple[int, int]:
+        index = bisect.bisect_left(self._ranges, (address + 1, 0)) - 1
+        return self._ranges[index] if index >= 0 and address < self._ranges[index][1] else (0, 0)
+
+    def _first_gap(self, size: int) -> int:
+        gap = self.addresses.start
+        for start, end in [*self._ranges, (self.addresses.stop, 0)]:
+            if start - gap >= size:
+                return gap
+            gap = end
+        raise DriverError(Status.OUT_OF_MEMORY, "The virtual GPU's address space is used up.")
+
+
+class PinnedMemory:
+    """Host ranges that count as page-locked. Nothing is really locked."""
+
+    def __init__(self) -> None:
+        self._ranges: list[tuple[int, int]] = []
+        self._owned: dict[int, mmap.mmap] = {}
+
+    def allocate(self, size: int) -> int:
+        try:
+            memory = _system.private_memory(size)
+        except (OSError, OverflowError) as error:
+            raise DriverError(Status.OUT_OF_MEMORY) from error
+        address = _system.address_of(memory)
+        self._owned[address] = memory
+        bisect.insort(self._ranges, (address, address + size))
+        return address
+
+    def free(self, address: int) -> None:
+        if address not in self._owned:
+            raise DriverError(Status.INVALID_VALUE)
+        self._owned.pop(address).close()
+        self.unregister(address)
+
+    def register(self, address: int, size: int) -> None:
+        if not address or size <= 0:
+            raise DriverError(Status.INVALID_VALUE)
+        if self._last_before(address + size)[1] > address:
+            raise DriverError(Status.HOST_MEMORY_ALREADY_REGISTERED)
+        bisect.insort(self._ranges, (address, address + size))
+
+    def unregister(self, address: int) -> None:
+        found = self._last_before(address + 1)
+        if not address or found[0] != address or address in self._owned:
+            raise DriverError(Status.HOST_MEMORY_NOT_REGISTERED)
+        self._ranges.remove(found)
+
+    def __contains__(self, address: int) -> bool:
+        return address < self._last_before(address + 1)[1]
+
+    def _last_before(self, address: int) -> tuple[int, int]:
+        index = bisect.bisect_left(self._ranges, (address, 0))
+        return self._ranges[index - 1] if index else (0, 0)

@@ -1,0 +1,1 @@
+"""Policy that is the same on every driver: devices, streams, memory and random state."""

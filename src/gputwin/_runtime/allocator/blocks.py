@@ -1,0 +1,149 @@
+"""Segments, the blocks that they are cut into, and the sorted lists of free ones."""
+
+PoolId = tuple[int, int]
+
+
+class Pool:
+    """Cached memory that is kept apart: the default pool, a `MemPool`'s or a graph's."""
+
+    def __init__(self, id: PoolId) -> None:
+        self.id = id
+        self.users = 1
+        self.segments = 0
+        self.no_split = False
+        self.use_on_oom = False
+        self.small = SizeClass(self, True)
+        self.large = SizeClass(self, False)
+
+
+class SizeClass:
+    """A pool's small or large blocks. Each stream has its own list of free ones."""
+
+    def __init__(self, pool: Pool, small: bool) -> None:
+        self.pool = pool
+        self.small = small
+        self.searches = 0  # The clock by which garbage collection tells a block's age.
+        self.default_list = FreeList(self, 0)
+        self.lists = {0: self.default_list}
+
+    def list_for(self, stream: int) -> "FreeList":
+        if stream == 0:
+            return self.default_list
+        if stream not in self.lists:
+            self.lists[stream] = FreeList(self, stream)
+        return self.lists[stream]
+
+    def free_blocks(self) -> list["Block"]:
+        return [block for stream in sorted(self.lists) for block in self.lists[stream].blocks]
+
+
+class FreeList:
+    """Free blocks by size, then by their segment's age, then by address."""
+
+    def __init__(self, owner: SizeClass, stream: int) -> None:
+        self.owner = owner
+        self.stream = stream
+        self.blocks: list[Block] = []
+        self.expandable: list[Segment] = []
+
+    def first_fit(self, size: int) -> int:
+        """The index of the smallest block of at least this size."""
+        return self._index(size, -1, 0)
+
+    def add(self, block: "Block") -> None:
+        block.cached_at = self.owner.searches
+        self.blocks.insert(self._index(block.size, block.segment.rank, block.address), block)
+
+    def remove(self, block: "Block") -> None:
+        self.blocks.pop(self._index(block.size, block.segment.rank, block.address))
+
+    def _index(self, size: int, rank: int, address: int) -> int:
+        blocks = self.blocks
+        low, high = 0, len(blocks)
+        while low < high:
+            middle = (low + high) >> 1
+            block = blocks[middle]
+            if block.size != size:
+                before = block.size < size
+            elif block.segment.rank != rank:
+                before = block.segment.rank < rank
+            else:
+                before = block.address < address
+            if before:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+
+class Segment:
+    """What one driver call gave: memory, or for an expandable segment, addresses."""
+
+    def __init__(self, home: FreeList, device: int, address: int, size: int, rank: int) -> None:
+        self.home = home
+        self.small = home.owner.small
+        self.device = device
+        self.address = address
+        self.size = size
+        self.rank = rank  # Of two equal blocks, the one with the lower rank is used.
+        self.page_size = 0  # Not 0 in an expandable segment.
+        self.first: Block | None = None
+
+    def blocks(self) -> list["Block"]:
+        found = []
+        block = self.first
+        while block is not None:
+            found.append(block)
+            block = block.next
+        return found
+
+
+class Block:
+    def __init__(self, segment: Segment, address: int, size: int) -> None:
+        self.segment = segment
+        self.address = address
+        self.size = size
+        self.requested = 0
+        self.allocated = False  # The program holds it.
+        self.active = False  # The program holds it, or another stream may still use it.
+        self.mapped = True
+        self.prev: Block | None = None
+        self.next: Block | None = None
+        self.streams: list[tuple[int, int]] | None = None  # Recorded users: device and stream.
+        self.events = 0
+        self.cached_at = 0
+
+    def is_split(self) -> bool:
+        return self.prev is not None or self.next is not None
+
+    def is_free(self) -> bool:
+        return self.mapped and not self.active
+
+    def split(self, size: int) -> "Block":
+        """Keep the first `size` bytes, and return the rest as a new block."""
+        rest = Block(self.segment, self.address + size, self.size - size)
+        rest.mapped = self.mapped
+        rest.prev, rest.next = self, self.next
+        if self.next is not None:
+            self.next.prev = rest
+        self.next = rest
+        self.size = size
+        return rest
+
+    def absorb(self, following: "Block") -> None:
+        self.size += following.size
+        self.next = following.next
+        if self.next is not None:
+            self.next.prev = self
+
+    def merge_with_free_neighbours(self) -> "Block":
+        """The whole free stretch around a block that is in no list. It is in none either."""
+        home, before, after = self.segment.home, self.prev, self.next
+        if after is not None and after.is_free():
+            home.remove(after)
+            self.absorb(after)
+        if before is not None and before.is_free():
+            home.remove(before)
+            before.absorb(self)
+            return before
+        return self

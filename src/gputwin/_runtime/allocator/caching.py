@@ -1,0 +1,233 @@
+"""The allocators of all devices and of the host, behind the gate.
+
+Frees are only queued, since they come from destructors: on any thread, at any moment, even inside
+the allocator. The queue is emptied before anything else is done, so no reading sees it.
+"""
+
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+from gputwin._drivers.protocol import Driver
+from gputwin._runtime.allocator import snapshot
+from gputwin._runtime.allocator.blocks import Block, PoolId
+from gputwin._runtime.allocator.device import DeviceAllocator, Route
+from gputwin._runtime.allocator.fences import StreamIds
+from gputwin._runtime.allocator.gate import GATE
+from gputwin._runtime.allocator.pinned import PinnedAllocator
+from gputwin._runtime.allocator.settings import UNLIMITED, Settings
+from gputwin._runtime.errors import OutOfMemoryError
+from gputwin._runtime.record import DeviceLedger
+
+T = TypeVar("T")
+_EXABYTE: Final = 1 << 60
+
+
+class CachingAllocator:
+    def __init__(
+        self, driver: Driver, settings: Settings, open_ledger: Callable[[int], DeviceLedger]
+    ) -> None:
+        self.settings = settings
+        self.freed: list[int] = []  # Append an address to free it.
+        self.fetch_freed: Callable[[], object] | None = None  # Adds those of a native queue.
+        self.stream_ids: StreamIds = {}
+        self._driver = driver
+        self._open_ledger = open_ledger
+        self._devices: list[DeviceAllocator | None] = [None] * driver.device_count()
+        self._pinned = PinnedAllocator(driver, settings, self.stream_ids)
+        self._live: dict[int, Block] = {}
+
+    def allocate(self, device: int, size: int, stream: int) -> int:
+        """Memory for use on a stream of a valid device. Nothing (0) for a size of 0."""
+        if size == 0:
+            return 0
+        if size >= _EXABYTE:
+            raise OutOfMemoryError("CUDA out of memory. Tried to allocate more than 1EB memory.")
+        address = 0
+        try:
+            GATE.enter()
+            try:
+                if self.freed:
+                    self._settle()
+                block = self._device(device).allocate(size, stream)
+                address = block.address
+                self._live[address] = block
+            finally:
+                GATE.leave()
+        except BaseException:
+            if address:  # A postponed signal has raised, so the caller will never own the block.
+                self.freed.append(address)
+            raise
+        return address
+
+    def allocate_pinned(self, device: int, size: int) -> int:
+        made: list[int] = []
+        try:
+            if size:
+                self._guarded(lambda: made.append(self._pinned.allocate(device, size)))
+        except BaseException:
+            self.freed += made
+            raise
+        return made[0] if made else 0
+
+    def free_checked(self, address: int) -> None:
+        """Free an address that comes from a user."""
+        if not address:
+            return
+        self._fetch()
+        GATE.enter()
+        try:
+            self._settle()
+            if address not in self._live:
+                raise RuntimeError(f"invalid device pointer: {address:#x}")
+            self.freed.append(address)
+            self._settle()
+        finally:
+            GATE.leave()
+
+    def settle(self) -> None:
+        """Carry out queued frees, whose events must be recorded before a stream gets busier."""
+        self._fetch()
+        if self.freed:
+            self._guarded(lambda: None)
+
+    def record_stream(self, address: int, device: int, stream: int) -> None:
+        """Once freed, the block waits for this stream. Others' memory is passed over."""
+        self._guarded(lambda: self._record_stream(address, device, stream))
+
+    def empty_cache(self) -> None:
+        self._guarded(self._empty_cache)
+
+    def stats(self, device: int) -> dict[str, Any]:
+        max_split = self.settings.max_split_size
+        shown = -1 if max_split == UNLIMITED else max_split
+        return self._guarded(lambda: self._device(device).stats.as_dict(shown))
+
+    def reset_peaks(self, device: int) -> None:
+        self._guarded(lambda: self._device(device).stats.reset_peaks())
+
+    def reset_accumulated(self, device: int) -> None:
+        self._guarded(lambda: self._device(device).stats.reset_accumulated())
+
+    def set_fraction(self, device: int, fraction: float) -> None:
+        if not 0 <= fraction <= 1:
+            raise RuntimeError(f"invalid fraction:{fraction}. Please set within [0, 1].")
+        self._guarded(lambda: self._device(device).set_fraction(fraction))
+
+    def fraction(self, device: int) -> float:
+        allocator = self._guarded(lambda: self._device(device))
+        return allocator.limit / allocator.segments.capacity if allocator.limit >= 0 else 1.0
+
+    def segments(self) -> list[dict[str, Any]]:
+        return self._guarded(self._segments)
+
+    def empty_pinned_cache(self) -> None:
+        self._guarded(self._pinned.empty_cache)
+
+    def pinned_stats(self) -> dict[str, Any]:
+        return self._guarded(self._pinned.stats)
+
+    def reset_pinned_peaks(self) -> None:
+        self._guarded(self._pinned.reset_peaks)
+
+    def reset_pinned_accumulated(self) -> None:
+        self._guarded(self._pinned.reset_accumulated)
+
+    def create_pool(self, device: int, id: PoolId, use_on_oom: bool, no_split: bool) -> None:
+        pool = self._guarded(lambda: self._device(device).retain_pool(id))
+        pool.use_on_oom, pool.no_split = use_on_oom, no_split
+
+    def pool_users(self, device: int, id: PoolId) -> int:
+        return self._guarded(lambda: self._device(device).pools[id].users)
+
+    def begin_pool(self, device: int, id: PoolId, accepts: Callable[[int], bool]) -> None:
+        """Send allocations to a pool, which gains a user, until `end_pool`."""
+        self._guarded(lambda: self._begin_pool(self._device(device), id, accepts))
+
+    def end_pool(self, device: int, id: PoolId) -> None:
+        self._guarded(lambda: self._end_pool(self._device(device), id))
+
+    def release_pool(self, device: int, id: PoolId, empty: bool = False) -> None:
+        self._guarded(lambda: self._release_pool(self._device(device), id, empty))
+
+    def _guarded(self, action: Callable[[], T]) -> T:
+        self._fetch()
+        GATE.enter()
+        try:
+            self._settle()
+            return action()
+        finally:
+            GATE.leave()
+
+    def _fetch(self) -> None:
+        if self.fetch_freed is not None:
+            self.fetch_freed()
+
+    def _settle(self) -> None:
+        freed, done = self.freed, 0
+        try:
+            while done < len(freed):
+                address = freed[done]
+                done += 1
+                block = self._live.pop(address, None)
+                if block is None:
+                    self._pinned.free(self._pinned.live.pop(address))
+                else:
+                    self._device(block.segment.device).free(block)
+        finally:
+            del freed[:done]
+
+    def _device(self, device: int) -> DeviceAllocator:
+        allocator = self._devices[device]
+        if allocator is None:
+            GATE.hold_signals()
+            ledger = self._open_ledger(device)
+            allocator = DeviceAllocator(
+                self._driver, device, self.settings, self.stream_ids, ledger
+            )
+            self._devices[device] = allocator
+        return allocator
+
+    def _record_stream(self, address: int, device: int, stream: int) -> None:
+        block, user = self._live.get(address), (device, stream)
+        if block is not None:
+            users = block.streams or []
+            if user != (block.segment.device, block.segment.home.stream) and user not in users:
+                block.streams = [*users, user]
+        elif address in self._pinned.live:
+            self._pinned.live[address].streams.add(user)
+
+    def _empty_cache(self) -> None:
+        for allocator in self._devices:
+            if allocator is not None:
+                allocator.empty_cache()
+
+    def _segments(self) -> list[dict[str, Any]]:
+        return [
+            entry
+            for allocator in self._devices
+            if allocator is not None
+            for _, segment in sorted(allocator.segments.by_address.items())
+            for entry in snapshot.describe(segment)
+        ]
+
+    def _begin_pool(
+        self, allocator: DeviceAllocator, id: PoolId, accepts: Callable[[int], bool]
+    ) -> None:
+        if any([route.pool.id == id for route in allocator.routes]):  # noqa: C419
+            raise RuntimeError("beginAllocateToPool: already recording to mempool_id")
+        allocator.routes.append(Route(allocator.retain_pool(id), accepts))
+
+    def _end_pool(self, allocator: DeviceAllocator, id: PoolId) -> None:
+        others = [route for route in allocator.routes if route.pool.id != id]
+        if len(others) == len(allocator.routes):
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        allocator.routes = others
+
+    def _release_pool(self, allocator: DeviceAllocator, id: PoolId, empty: bool) -> None:
+        pool = allocator.pools.get(id)
+        if pool is None or not pool.users:
+            raise RuntimeError(f"there is no memory pool {id} to release")
+        pool.users -= 1
+        if empty:
+            pool.use_on_oom = False
+            allocator.empty_pool(pool)

@@ -1,0 +1,263 @@
+"""The caching policy of one device, as in torch 2.14. Callers hold the gate."""
+
+from collections.abc import Callable
+
+from gputwin._drivers.protocol import Driver
+from gputwin._runtime.allocator import oom, reclaim
+from gputwin._runtime.allocator.blocks import Block, FreeList, Pool, PoolId
+from gputwin._runtime.allocator.fences import Fences, StreamIds
+from gputwin._runtime.allocator.gate import GATE
+from gputwin._runtime.allocator.segments import Segments
+from gputwin._runtime.allocator.settings import MIN_BLOCK, SMALL_LIMIT, UNLIMITED, Settings
+from gputwin._runtime.allocator.stats import DeviceStats
+from gputwin._runtime.errors import OutOfMemoryError
+from gputwin._runtime.record import ALLOCATED, REQUESTED, DeviceLedger
+
+
+class Route:
+    """Sends the allocations that a test accepts to a private pool. The test gets their stream."""
+
+    def __init__(self, pool: Pool, accepts: Callable[[int], bool]) -> None:
+        self.pool = pool
+        self.accepts = accepts
+
+
+class DeviceAllocator:
+    def __init__(
+        self, driver: Driver, device: int, settings: Settings, ids: StreamIds, ledger: DeviceLedger
+    ) -> None:
+        self.settings = settings
+        self.stats = DeviceStats()
+        self.segments = Segments(driver, device, settings, self.stats)
+        self.default_pool = Pool((0, 0))
+        self.pools: dict[PoolId, Pool] = {}
+        self.routes: list[Route] = []
+        self.limit = -1  # Bytes that may be reserved, when a memory fraction is in force.
+        self._fences: Fences[Block] = Fences(driver, ids)
+        self._ledger = ledger
+        self._most_allocated = 0  # Unlike the peaks in `stats`, these are never reset.
+        self._most_requested = 0
+        self.set_fraction(settings.fraction)
+
+    def set_fraction(self, fraction: float) -> None:
+        self.limit = int(fraction * self.segments.capacity) if fraction < 1 else -1
+
+    def allocate(self, request: int, stream: int) -> Block:
+        if self._fences.count:
+            GATE.hold_signals()
+            self._fences.poll(self._pass_fence)
+        size = self.settings.block_size(request)
+        pool = self._pool_for(stream) if self.routes else self.default_pool
+        home = (pool.small if size <= SMALL_LIMIT else pool.large).list_for(stream)
+        block = self._take_cached(home, size)
+        if block is None:
+            GATE.hold_signals()
+            block = self._obtain(home, size, request)
+        self._hand_out(block, size, request)
+        return block
+
+    def free(self, block: Block) -> None:
+        block.allocated = False
+        self._count_allocated(block, -1)
+        users = block.streams
+        if users is None:
+            self._cache(block)
+            return
+        GATE.hold_signals()
+        block.streams = None
+        block.events = len(users)
+        for device, stream in users:
+            self._fences.add(block, device, stream)
+
+    def empty_cache(self) -> None:
+        self._wait_for(None)
+        reclaim.release_pool(self.segments, self.default_pool)
+        for pool in list(self.pools.values()):
+            self._release_if_unused(pool)
+
+    def retain_pool(self, id: PoolId) -> Pool:
+        if id in self.pools:
+            self.pools[id].users += 1
+        else:
+            self.pools[id] = Pool(id)
+        return self.pools[id]
+
+    def empty_pool(self, pool: Pool) -> None:
+        """Release a pool that has lost its last user now, not at the next `empty_cache`."""
+        if not pool.users:
+            self._wait_for(pool)
+            self._release_if_unused(pool)
+
+    def _pool_for(self, stream: int) -> Pool:
+        GATE.hold_signals()
+        for route in reversed(self.routes):
+            if route.accepts(stream):
+                return route.pool
+        return self.default_pool
+
+    def _take_cached(self, home: FreeList, size: int) -> Block | None:
+        """The best fit, unless it is too good a block to spend on this request."""
+        settings, blocks = self.settings, home.blocks
+        if self.limit >= 0 and settings.gc_threshold > 0:
+            home.owner.searches += 1
+        index = home.first_fit(size)
+        if home.expandable:
+            index = _prefer_bounded(blocks, index, settings.expandable)
+        if index == len(blocks):
+            return None
+        found = blocks[index].size
+        if size < settings.max_split_size:
+            if found >= settings.max_split_size:
+                return None
+        elif found >= size + settings.max_non_split_rounding:
+            return None
+        return blocks.pop(index)
+
+    def _obtain(self, home: FreeList, size: int, request: int) -> Block:
+        """Find memory when the cache has none, by ever more drastic means."""
+        settings, stats, segments = self.settings, self.stats, self.segments
+        if self.limit >= 0 and settings.gc_threshold > 0:
+            excess = stats.reserved_bytes.all.current - int(settings.gc_threshold * self.limit)
+            reclaim.collect_garbage(segments, self.default_pool.large, excess)
+        wanted = settings.segment_size(size)
+        ceiling = self.limit if self.limit >= 0 else segments.capacity
+        if settings.throw_on_oom and stats.reserved_bytes.all.current + wanted > ceiling:
+            stats.counts["num_oom_rejections"] += 1
+            self._ledger.note_out_of_memory()
+            raise OutOfMemoryError(oom.describe_rejection(request))
+        block = self._ask_driver(home, size) or self._borrow(home, size)
+        if block is None and settings.max_split_size != UNLIMITED:  # noqa: SIM102
+            if reclaim.release_oversize(segments, home, size, settings.max_split_size):
+                block = self._ask_driver(home, size)
+        if block is None:
+            self.empty_cache()
+            stats.counts["num_alloc_retries"] += 1
+            block = self._ask_driver(home, size)
+        if block is None:
+            stats.counts["num_ooms"] += 1
+            self._ledger.note_out_of_memory()
+            raise OutOfMemoryError(
+                oom.describe_failure(segments, wanted, self.limit, self._cached_in_pools())
+            )
+        return block
+
+    def _ask_driver(self, home: FreeList, size: int) -> Block | None:
+        wanted, reserved = self.settings.segment_size(size), self.stats.reserved_bytes.all
+        if self.limit >= 0 and reserved.current + wanted > self.limit:
+            return None
+        if self.settings.expandable:
+            block = self.segments.expand(home, size)
+        else:
+            block = self.segments.allocate(home, wanted)
+        self._ledger.note_reserved(reserved.current)
+        return block
+
+    def _borrow(self, home: FreeList, size: int) -> Block | None:
+        if home.owner.pool is not self.default_pool or self.settings.expandable:
+            return None
+        for pool in self.pools.values():
+            if pool.use_on_oom:
+                size_class = pool.small if home.owner.small else pool.large
+                block = self._take_cached(size_class.list_for(home.stream), size)
+                if block is not None:
+                    return block
+        return None
+
+    def _hand_out(self, block: Block, size: int, request: int) -> None:
+        segment, stats = block.segment, self.stats
+        small, rest = segment.small, block.size - size
+        if segment.home.owner.pool.no_split:
+            splits = False
+        elif small or self.settings.expandable:
+            splits = rest >= MIN_BLOCK
+        else:
+            splits = rest > SMALL_LIMIT and size < self.settings.max_split_size
+        if not segment.page_size:
+            if block.is_split():
+                stats.inactive_split_bytes.add(small, -size if splits else -block.size)
+                if not splits:
+                    stats.inactive_split.add(small, -1)
+            elif splits:
+                stats.inactive_split_bytes.add(small, rest)
+                stats.inactive_split.add(small, 1)
+        if splits:
+            segment.home.add(block.split(size))
+        block.allocated = block.active = True
+        block.requested = request
+        self._count_allocated(block, 1)
+        self._count_active(block, 1)
+        allocated, requested = stats.allocated_bytes.all.current, stats.requested_bytes.all.current
+        if allocated > self._most_allocated:
+            self._most_allocated = self._ledger.slots[ALLOCATED] = allocated
+        if requested > self._most_requested:
+            self._most_requested = self._ledger.slots[REQUESTED] = requested
+
+    def _cache(self, block: Block) -> None:
+        segment, before, after = block.segment, block.prev, block.next
+        self._count_active(block, -1)
+        block.active = False
+        blocks, size = 0, block.size
+        if before is not None and before.is_free():
+            blocks -= 1
+        if after is not None and after.is_free():
+            blocks -= 1
+        merged = block.merge_with_free_neighbours()
+        segment.home.add(merged)
+        if not segment.page_size:
+            if merged.is_split():
+                blocks += 1
+            else:
+                size -= merged.size
+            self.stats.inactive_split.add(segment.small, blocks)
+            self.stats.inactive_split_bytes.add(segment.small, size)
+
+    def _count_allocated(self, block: Block, sign: int) -> None:
+        stats, small = self.stats, block.segment.small
+        stats.allocation.add(small, sign)
+        stats.allocated_bytes.add(small, block.size if sign > 0 else -block.size)
+        if block.size >= self.settings.max_split_size:
+            stats.oversize_allocations.add(sign)
+
+    def _count_active(self, block: Block, sign: int) -> None:
+        stats, small = self.stats, block.segment.small
+        stats.active.add(small, sign)
+        stats.active_bytes.add(small, block.size if sign > 0 else -block.size)
+        stats.requested_bytes.add(small, block.requested if sign > 0 else -block.requested)
+
+    def _pass_fence(self, block: Block) -> None:
+        block.events -= 1
+        if not block.events:
+            self._cache(block)
+
+    def _wait_for(self, pool: Pool | None) -> None:
+        GATE.hold_signals()
+        self.stats.counts["num_sync_all_streams"] += 1
+        self._fences.wait(
+            lambda block: pool is None or block.segment.home.owner.pool is pool, self._pass_fence
+        )
+
+    def _release_if_unused(self, pool: Pool) -> None:
+        if not pool.users:
+            reclaim.release_pool(self.segments, pool)
+            if not pool.segments:
+                del self.pools[pool.id]
+
+    def _cached_in_pools(self) -> int:
+        classes = [size for pool in self.pools.values() for size in (pool.small, pool.large)]
+        return sum([block.size for size_class in classes for block in size_class.free_blocks()])
+
+
+def _prefer_bounded(blocks: list[Block], index: int, expandable: bool) -> int:
+    """A block that could grow counts at its grown size, which keeps it for larger requests."""
+    while index < len(blocks) and blocks[index].segment.page_size:
+        if expandable and (
+            index + 1 == len(blocks) or _reach(blocks[index + 1]) >= _reach(blocks[index])
+        ):
+            break
+        index += 1
+    return index
+
+
+def _reach(block: Block) -> int:
+    after = block.next
+    return block.size + (after.size if after is not None and not after.mapped else 0)

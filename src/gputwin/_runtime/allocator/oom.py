@@ -1,0 +1,45 @@
+"""PyTorch's out-of-memory error. Programs match on its text, so every word is kept."""
+
+import os
+
+from gputwin._runtime.allocator.segments import Segments
+from gputwin._units import format_size
+
+_ADVICE = (
+    " If reserved but unallocated memory is large try setting"
+    " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation"
+    " for Memory Management  (https://docs.pytorch.org/docs/stable/notes/cuda.html"
+    "#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)"
+)
+
+
+def describe_failure(segments: Segments, size: int, limit: int, private: int) -> str:
+    driver, device, stats = segments.driver, segments.device, segments.stats
+    free, total = driver.mem_info(device)
+    users = "".join(
+        [
+            f"Including non-PyTorch memory, this process has {format_size(used)} memory in use. "
+            if pid == os.getpid()
+            else f"Process {pid} has {format_size(used)} memory in use. "
+            for pid, used in driver.process_memory(device).items()
+        ]
+    )
+    allowed = f"{format_size(limit)} allowed; " if limit >= 0 else ""
+    # No other tensor can use a private pool's free blocks, so PyTorch counts them as allocated.
+    allocated = stats.allocated_bytes.all.current + private
+    unallocated = stats.reserved_bytes.all.current - allocated
+    pools = f"with {format_size(private)} allocated in private pools (e.g., CUDA Graphs), "
+    return (
+        f"CUDA out of memory. Tried to allocate {format_size(size)}. GPU {device} has a total "
+        f"capacity of {format_size(total)} of which {format_size(free)} is free. {users}{allowed}"
+        f"Of the allocated memory {format_size(allocated)} is allocated by PyTorch, "
+        f"{pools if private else ''}and {format_size(unallocated)} is reserved by PyTorch but "
+        f"unallocated.{'' if segments.settings.expandable else _ADVICE}"
+    )
+
+
+def describe_rejection(size: int) -> str:
+    return (
+        "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
+        f"per_process_memory_fraction limit. Requested size: {format_size(size)}"
+    )

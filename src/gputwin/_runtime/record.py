@@ -1,0 +1,117 @@
+"""What one process tells the launcher: its devices' peaks, and the caveats that it met.
+
+Nothing waits for the process to exit, since it may be killed. A record is two files. NAME.jsonl
+gets a line when a device or a caveat first comes up, which names slots of NAME.slots, an array of
+64-bit integers that the process keeps mapped.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple
+
+from gputwin import _system
+
+FOLDER_VARIABLE: Final = "GPUTWIN_RECORDS"
+ALLOCATED: Final = 0
+REQUESTED: Final = 1
+RESERVED: Final = 2
+OUT_OF_MEMORY: Final = 3
+_DEVICE_SLOTS: Final = 4
+_SLOTS: Final = 4096
+
+
+class CaveatWarning(UserWarning):
+    """The program met something that the virtual GPU does not model."""
+
+    __module__ = "gputwin"
+
+
+class DeviceLedger:
+    """A device's peaks over the whole life of the process."""
+
+    def __init__(self, slots: memoryview) -> None:
+        self.slots = slots
+
+    def note_reserved(self, size: int) -> None:
+        self.slots[RESERVED] = max(self.slots[RESERVED], size)
+
+    def note_out_of_memory(self) -> None:
+        self.slots[OUT_OF_MEMORY] += 1
+
+
+class Record:
+    """With no launcher to read it, a record stays in memory and its caveats become warnings."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._taken = 0
+        self._caveats: dict[str, memoryview] = {}
+        self._path: str | None = None
+        memory: Any = bytearray(8 * _SLOTS)
+        folder = os.environ.get(FOLDER_VARIABLE)
+        if folder and os.path.isdir(folder):  # It is gone if this process outlived the launcher.
+            self._path = os.path.join(folder, f"{time.monotonic_ns():020}-{os.getpid()}")
+            memory = _system.mapped_file(f"{self._path}.slots", len(memory))
+        self._slots = memoryview(memory).cast("q")
+        self._declare(0, pid=os.getpid(), command=sys.orig_argv)
+
+    def device(self, index: int, uuid: str) -> DeviceLedger:
+        return DeviceLedger(self._declare(_DEVICE_SLOTS, device=index, uuid=uuid))
+
+    def caveat(self, text: str, unit: str = "") -> None:
+        """Note that something is not modelled. With a unit, the report says how often it came up."""
+        with self._lock:
+            new = text not in self._caveats
+            if new:
+                self._caveats[text] = self._declare(1, caveat=text, unit=unit)
+            self._caveats[text][0] += 1
+        if new and self._path is None:
+            warnings.warn(f"gputwin: {text}", CaveatWarning, stacklevel=2)
+
+    def _declare(self, slots: int, **facts: object) -> memoryview:
+        with self._lock:
+            first = min(self._taken, _SLOTS - slots)  # Past the end, only counts are mixed up.
+            self._taken += slots
+            if self._path is not None and os.path.exists(f"{self._path}.slots"):
+                with open(f"{self._path}.jsonl", "a") as file:
+                    file.write(json.dumps({"slot": first, **facts}) + "\n")
+            return self._slots[first : first + slots]
+
+
+class DevicePeaks(NamedTuple):
+    uuid: str
+    allocated: int
+    requested: int
+    reserved: int
+    failures: int
+
+
+class ProcessRecord(NamedTuple):
+    pid: int
+    command: list[str]
+    devices: list[DevicePeaks]
+    caveats: list[tuple[str, str, int]]  # The text, the unit and the count.
+
+
+def read_records(folder: str) -> Iterator[ProcessRecord]:
+    """The records in a folder, oldest first."""
+    for name in sorted(os.listdir(folder)):
+        path, suffix = os.path.splitext(os.path.join(folder, name))
+        if suffix != ".jsonl":
+            continue
+        with open(f"{path}.jsonl") as text, open(f"{path}.slots", "rb") as numbers:
+            lines = [json.loads(line) for line in text if line.endswith("\n")]
+            slots = memoryview(numbers.read()).cast("q")
+        if lines:
+            devices = [
+                DevicePeaks(line["uuid"], *slots[line["slot"] : line["slot"] + _DEVICE_SLOTS])
+                for line in lines
+                if "device" in line
+            ]
+            caveats = [(c["caveat"], c["unit"], slots[c["slot"]]) for c in lines if "caveat" in c]
+            yield ProcessRecord(lines[0]["pid"], lines[0]["command"], devices, caveats)

@@ -1,0 +1,210 @@
+"""The process's one runtime: its driver, and all that comes to exist at initialisation."""
+
+import itertools
+import os
+import threading
+import warnings
+from collections.abc import Callable
+
+from gputwin._drivers import choice
+from gputwin._drivers.protocol import DeviceProperties, Driver, DriverError, Status
+from gputwin._runtime.allocator.caching import CachingAllocator
+from gputwin._runtime.allocator.settings import Settings
+from gputwin._runtime.errors import DeferredCudaCallError
+from gputwin._runtime.generators import Generator
+from gputwin._runtime.record import DeviceLedger, Record
+from gputwin._runtime.selection import Selection, ThreadSelection
+from gputwin._runtime.streams import Stream, Streams
+
+BAD_FORK = (
+    "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must "
+    "use the 'spawn' start method"
+)
+
+
+class Session:
+    """An initialised runtime."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self.driver = runtime.driver
+        self.device_count = self.driver.device_count()
+        if not self.device_count:
+            raise RuntimeError("No CUDA GPUs are available")
+        self.settings = Settings()
+        self.settings.read_environment()
+        self.allocator = CachingAllocator(self.driver, self.settings, self._open_ledger)
+        self.streams = Streams(self.driver, self.allocator)
+        self.generators = tuple(Generator() for _ in range(self.device_count))
+        self.sync_debug_mode = 0
+        self.pool_numbers = itertools.count(1)
+        self._note_unmodelled_settings()
+
+    def configure_allocator(self, text: str) -> None:
+        self.settings.update(text)
+        self._note_unmodelled_settings()
+
+    def checked(self, device: int) -> int:
+        if not 0 <= device < self.device_count:
+            raise DriverError(Status.INVALID_DEVICE)
+        return device
+
+    def with_statistics(self, device: int) -> int:
+        if not 0 <= device < self.device_count:
+            raise RuntimeError(f"Invalid device argument {device}: did you call init?")
+        return device
+
+    def properties(self, device: int) -> DeviceProperties:
+        if not 0 <= device < self.device_count:
+            raise AssertionError("Invalid device id")
+        return self.driver.properties(device)
+
+    def current_device(self) -> int:
+        return self._runtime.selection.device()
+
+    def set_device(self, device: int) -> None:
+        self._runtime.selection.set_device(self.checked(device))
+
+    def stream(self, device: int, id: int) -> Stream:
+        if not 0 <= device < self.device_count:
+            raise RuntimeError(
+                f"Device index value {device} is out of index range [0, {self.device_count})"
+            )
+        return self.streams.get(device, id)
+
+    def current_stream(self, device: int) -> Stream:
+        valid = self.stream(device, 0).device
+        return self.stream(valid, self._runtime.selection.stream_id(valid))
+
+    def set_stream(self, stream: Stream) -> None:
+        """This selects the stream's device too."""
+        self.set_device(stream.device)
+        self._runtime.selection.set_stream_id(stream.device, stream.id)
+
+    def set_memory_fraction(self, device: int, fraction: float) -> None:
+        self.allocator.set_fraction(self._with_allocator(device), fraction)
+
+    def memory_fraction(self, device: int) -> float:
+        return self.allocator.fraction(self._with_allocator(device))
+
+    def set_sync_debug_mode(self, mode: int) -> None:
+        if mode not in (0, 1, 2):
+            raise RuntimeError("invalid value of debug_mode, expected one of 0,1,2")
+        self.sync_debug_mode = mode
+
+    def wait_for(self, stream: Stream) -> None:
+        """Make the host wait for a stream, unless the sync debug mode objects."""
+        if self.sync_debug_mode == 2:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        if self.sync_debug_mode == 1:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=3)
+        stream.synchronize()
+
+    def _with_allocator(self, device: int) -> int:
+        if not 0 <= device < self.device_count:
+            raise RuntimeError(f"Allocator not initialized for device {device}: did you call init?")
+        return device
+
+    def _open_ledger(self, device: int) -> DeviceLedger:
+        return self._runtime.record.device(device, self.driver.properties(device).uuid)
+
+    def _note_unmodelled_settings(self) -> None:
+        while self.settings.unmodelled:
+            setting = self.settings.unmodelled.pop()
+            self._runtime.record.caveat(f"The allocator setting {setting} is ignored")
+
+
+class Runtime:
+    """Nothing here starts the driver before it must, since a fork after that cannot use it."""
+
+    def __init__(self) -> None:
+        self.selection: Selection = ThreadSelection()
+        self.in_bad_fork = False
+        self._driver: Driver | None = None
+        self._driver_started = False
+        self._session: Session | None = None
+        self._ready = False
+        self._record: Record | None = None
+        self._lock = threading.RLock()
+        self._deferred: dict[object, tuple[Callable[[], object], str]] = {}
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    @property
+    def driver(self) -> Driver:
+        with self._lock:
+            if self._driver is None:
+                self._driver = choice.choose_driver()
+            return self._driver
+
+    def use_driver(self, driver: Driver) -> Driver:
+        """Take this driver unless another has been started. Returns the one in force."""
+        with self._lock:
+            if not self._driver_started:
+                self._driver = driver
+            return self.driver
+
+    @property
+    def record(self) -> Record:
+        if self._record is None:
+            self._record = Record()
+        return self._record
+
+    @property
+    def initialized(self) -> bool:
+        return self._ready and not self.in_bad_fork
+
+    def start_driver(self) -> Driver:
+        """As with `cudaGetDeviceCount`, this alone fixes the devices and spoils later forks."""
+        with self._lock:
+            if not self._driver_started:
+                self.driver.init()
+                self._driver_started = True
+            return self.driver
+
+    def session(self) -> Session:
+        """Initialise, if that has not been done, and run the deferred calls."""
+        session = self._session
+        if session is not None and self._ready and not self.in_bad_fork:
+            return session
+        with self._lock:
+            if self.in_bad_fork:
+                raise RuntimeError(BAD_FORK)
+            if self._session is None:
+                self.start_driver()
+                self._session = Session(self)
+            while self._deferred:
+                self._run_deferred(*self._deferred.pop(next(iter(self._deferred))))
+            self._ready = True
+            return self._session
+
+    def lazy_call(self, call: Callable[[], object], replaces: str | None = None) -> None:
+        """Call now, or at initialisation. Of calls that name one thing, only the last is kept."""
+        import traceback
+
+        with self._lock:
+            if self.initialized:
+                call()
+                return
+            self._deferred.pop(replaces, None)
+            self._deferred[replaces or object()] = call, "".join(traceback.format_stack()[:-1])
+
+    def _run_deferred(self, call: Callable[[], object], origin: str) -> None:
+        later, self._deferred = self._deferred, {}  # The call may come back into `session`.
+        try:
+            call()
+        except Exception as error:
+            raise DeferredCudaCallError(
+                f"CUDA call failed lazily at initialization with error: {error}\n\n"
+                f"CUDA call was originally invoked at:\n\n{origin}"
+            ) from error
+        finally:
+            self._deferred = later | self._deferred
+            self._ready = False
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._record = None
+        self.in_bad_fork = self._driver_started
+
+
+RUNTIME = Runtime()

@@ -1,0 +1,24 @@
+import pytest
+
+from gputwin._drivers.virtual.driver import VirtualDriver
+from gputwin._drivers.virtual.machine import Machine
+from gputwin._runtime.runtime import Runtime
+
+
+@pytest.fixture(autouse=True)
+def _plain_environment(monkeypatch):
+    for name in "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def make_runtime(monkeypatch):
+    """Builds runtimes apart from the process's own."""
+
+    def make(memory="1GiB", gpus=1, conf=""):
+        monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", conf)
+        runtime = Runtime()
+        runtime.use_driver(VirtualDriver(Machine.build(None, gpus, memory, 0)))
+        return runtime
+
+    return make

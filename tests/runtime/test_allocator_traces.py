@@ -1,0 +1,102 @@
+"""The allocator against recordings of PyTorch's own (see tests/data/README.md)."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from gputwin.cuda import OutOfMemoryError
+from gputwin.cuda.memory import _flatten
+
+TRACES = sorted((Path(__file__).parents[1] / "data/traces").glob("*.json.gz"))
+FOREVER = 10**13
+
+
+class Player:
+    def __init__(self, session, side_streams):
+        self.session, self.allocator = session, session.allocator
+        side = [session.streams.from_pool(0, 0) for _ in range(side_streams)]
+        self.streams = [session.stream(0, 0), *side]
+        self.addresses, self.pools = {}, {}
+
+    def alloc(self, name, size, stream):
+        self.addresses[name] = self.allocator.allocate(0, size, self.streams[stream].handle)
+        return self.addresses[name]
+
+    def free(self, name):
+        self.allocator.free_checked(self.addresses.pop(name))
+
+    def record_stream(self, name, stream):
+        self.allocator.record_stream(self.addresses[name], 0, self.streams[stream].handle)
+
+    def busy(self, stream):
+        self.streams[stream].sleep(FOREVER)
+
+    def sync(self, stream):
+        self.streams[stream].synchronize()
+
+    def empty_cache(self):
+        self.allocator.empty_cache()
+
+    def reset_peak(self):
+        self.allocator.reset_peaks(0)
+
+    def reset_accumulated(self):
+        self.allocator.reset_accumulated(0)
+
+    def set_fraction(self, fraction):
+        self.allocator.set_fraction(0, fraction)
+
+    def pool_new(self, name, use_on_oom, no_split):
+        self.pools[name] = 0, next(self.session.pool_numbers)
+        self.allocator.create_pool(0, self.pools[name], use_on_oom, no_split)
+
+    def pool_begin(self, name):
+        self.allocator.begin_pool(0, self.pools[name], lambda stream: True)
+
+    def pool_end(self, name):
+        self.allocator.end_pool(0, self.pools[name])
+        self.allocator.release_pool(0, self.pools[name])
+
+    def pool_release(self, name):
+        self.allocator.release_pool(0, self.pools.pop(name), empty=True)
+
+
+def outline(segment, stream):
+    blocks = [
+        block if isinstance(block, list) else list(block.values()) for block in segment["blocks"]
+    ]
+    return (
+        stream,
+        [segment[key] for key in ("total_size", "allocated_size", "active_size", "requested_size")],
+        segment["segment_type"],
+        segment["is_expandable"],
+        [(block[1], block[3]) for block in blocks],
+    )
+
+
+@pytest.mark.parametrize("path", TRACES, ids=lambda path: path.name.split(".")[0])
+def test_every_placement_statistic_and_message_is_pytorchs(path, make_runtime):
+    trace = json.loads(gzip.decompress(path.read_bytes()))
+    session = make_runtime(trace["capacity"], conf=trace["conf"]).session()
+    player, bases = Player(session, trace["side_streams"]), {}
+    complete = trace["checkpoints"] | {str(len(trace["ops"]) - 1): trace["final_stats"]}
+    steps = zip(trace["ops"], trace["results"], trace["after"], strict=True)
+    for index, (op, result, after) in enumerate(steps):
+        action = getattr(player, op[0])
+        if result == "oom":
+            with pytest.raises(OutOfMemoryError) as failure:
+                action(*op[1:])
+            assert str(failure.value) == trace["oom_messages"].get(str(index), str(failure.value))
+        elif (address := action(*op[1:])) and result:
+            segment, offset = result
+            assert bases.setdefault(segment, address - offset) == address - offset, (index, op)
+        stats = session.allocator.stats(0)
+        assert [stats[name]["all"]["current"] for name in trace["columns"]] == after, (index, op)
+        if str(index) in complete:
+            assert dict(_flatten(stats)) == complete[str(index)], (index, op)
+
+    numbers = {stream.handle: number for number, stream in enumerate(player.streams)}
+    ours = [outline(s, numbers[s["stream"]]) for s in session.allocator.segments()]
+    assert sorted(ours) == sorted(outline(s, s["stream"]) for s in trace["final_snapshot"])
