@@ -94,4 +94,5 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

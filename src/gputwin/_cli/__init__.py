@@ -1,0 +1,1 @@
+"""The `gputwin` command. Commands parse and delegate; `_reports` renders."""

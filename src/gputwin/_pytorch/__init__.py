@@ -1,0 +1,1 @@
+"""The bridge that makes PyTorch's `cuda` device the virtual driver's."""

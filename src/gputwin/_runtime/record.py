@@ -5,12 +5,12 @@ gets a line when a device or a caveat first comes up, which names slots of NAME.
 64-bit integers that the process keeps mapped.
 """
 
+import atexit
 import json
 import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
@@ -23,12 +23,6 @@ RESERVED: Final = 2
 OUT_OF_MEMORY: Final = 3
 _DEVICE_SLOTS: Final = 4
 _SLOTS: Final = 4096
-
-
-class CaveatWarning(UserWarning):
-    """The program met something that the virtual GPU does not model."""
-
-    __module__ = "gputwin"
 
 
 class DeviceLedger:
@@ -45,18 +39,20 @@ class DeviceLedger:
 
 
 class Record:
-    """With no launcher to read it, a record stays in memory and its caveats become warnings."""
+    """With no launcher to read it, a record stays in memory and prints its caveats at exit."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._taken = 0
-        self._caveats: dict[str, memoryview] = {}
+        self._caveats: dict[tuple[str, str], memoryview] = {}
         self._path: str | None = None
         memory: Any = bytearray(8 * _SLOTS)
         folder = os.environ.get(FOLDER_VARIABLE)
         if folder and os.path.isdir(folder):  # It is gone if this process outlived the launcher.
             self._path = os.path.join(folder, f"{time.monotonic_ns():020}-{os.getpid()}")
             memory = _system.mapped_file(f"{self._path}.slots", len(memory))
+        else:
+            atexit.register(self._print_caveats, os.getpid())
         self._slots = memoryview(memory).cast("q")
         self._declare(0, pid=os.getpid(), command=sys.orig_argv)
 
@@ -64,14 +60,19 @@ class Record:
         return DeviceLedger(self._declare(_DEVICE_SLOTS, device=index, uuid=uuid))
 
     def caveat(self, text: str, unit: str = "") -> None:
-        """Note that something is not modelled. With a unit, the report says how often it came up."""
+        """Note that something is not modelled. With a unit, the report gives a count."""
         with self._lock:
-            new = text not in self._caveats
-            if new:
-                self._caveats[text] = self._declare(1, caveat=text, unit=unit)
-            self._caveats[text][0] += 1
-        if new and self._path is None:
-            warnings.warn(f"gputwin: {text}", CaveatWarning, stacklevel=2)
+            if (text, unit) not in self._caveats:
+                self._caveats[text, unit] = self._declare(1, caveat=text, unit=unit)
+            self._caveats[text, unit][0] += 1
+
+    def forget_caveats(self) -> None:
+        self._caveats.clear()
+
+    def _print_caveats(self, pid: int) -> None:
+        if pid == os.getpid():
+            for (text, unit), count in self._caveats.items():
+                print(f"gputwin: caveat: {spell_caveat(text, unit, count[0])}", file=sys.stderr)
 
     def _declare(self, slots: int, **facts: object) -> memoryview:
         with self._lock:
@@ -81,6 +82,10 @@ class Record:
                 with open(f"{self._path}.jsonl", "a") as file:
                     file.write(json.dumps({"slot": first, **facts}) + "\n")
             return self._slots[first : first + slots]
+
+
+def spell_caveat(text: str, unit: str, count: int) -> str:
+    return f"{text}: {count} {unit}{'' if count == 1 else 's'}" if unit else text
 
 
 class DevicePeaks(NamedTuple):

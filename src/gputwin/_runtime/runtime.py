@@ -31,18 +31,11 @@ class Session:
         self.device_count = self.driver.device_count()
         if not self.device_count:
             raise RuntimeError("No CUDA GPUs are available")
-        self.settings = Settings()
-        self.settings.read_environment()
-        self.allocator = CachingAllocator(self.driver, self.settings, self._open_ledger)
+        self.allocator = CachingAllocator(self.driver, runtime.settings, self._open_ledger)
         self.streams = Streams(self.driver, self.allocator)
         self.generators = tuple(Generator() for _ in range(self.device_count))
         self.sync_debug_mode = 0
         self.pool_numbers = itertools.count(1)
-        self._note_unmodelled_settings()
-
-    def configure_allocator(self, text: str) -> None:
-        self.settings.update(text)
-        self._note_unmodelled_settings()
 
     def checked(self, device: int) -> int:
         if not 0 <= device < self.device_count:
@@ -108,11 +101,6 @@ class Session:
     def _open_ledger(self, device: int) -> DeviceLedger:
         return self._runtime.record.device(device, self.driver.properties(device).uuid)
 
-    def _note_unmodelled_settings(self) -> None:
-        while self.settings.unmodelled:
-            setting = self.settings.unmodelled.pop()
-            self._runtime.record.caveat(f"The allocator setting {setting} is ignored")
-
 
 class Runtime:
     """Nothing here starts the driver before it must, since a fork after that cannot use it."""
@@ -125,6 +113,7 @@ class Runtime:
         self._session: Session | None = None
         self._ready = False
         self._record: Record | None = None
+        self._settings: Settings | None = None
         self._lock = threading.RLock()
         self._deferred: dict[object, tuple[Callable[[], object], str]] = {}
         os.register_at_fork(after_in_child=self._after_fork)
@@ -148,6 +137,19 @@ class Runtime:
         if self._record is None:
             self._record = Record()
         return self._record
+
+    @property
+    def settings(self) -> Settings:
+        """The allocator's. The environment is read at first use, so a program may still set it."""
+        if self._settings is None:
+            settings = Settings()
+            settings.read_environment()
+            self._settings = self._noted(settings)
+        return self._settings
+
+    def configure_allocator(self, text: str) -> None:
+        self.settings.update(text)
+        self._noted(self.settings)
 
     @property
     def initialized(self) -> bool:
@@ -200,6 +202,11 @@ class Runtime:
         finally:
             self._deferred = later | self._deferred
             self._ready = False
+
+    def _noted(self, settings: Settings) -> Settings:
+        while settings.unmodelled:
+            self.record.caveat(f"The allocator setting {settings.unmodelled.pop()} is ignored")
+        return settings
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

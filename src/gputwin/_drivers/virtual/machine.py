@@ -2,7 +2,8 @@
 
 import functools
 import os
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from gputwin._drivers.protocol import DeviceProperties
 from gputwin._units import GIB, KIB, MIB, format_size, parse_size
@@ -89,8 +90,13 @@ class Machine(NamedTuple):
         return cls(card, int(count))
 
     @classmethod
-    def from_environment(cls) -> "Machine":
-        return cls.build(*(os.environ.get(name) or None for name in _VARIABLES))
+    def from_environment(cls, *overrides: Any) -> "Machine":
+        """The machine that the variables describe, with `build`'s arguments laid over it."""
+        words = [os.environ.get(name) or None for name in _VARIABLES]
+        if overrides and overrides[0] is not None and str(overrides[0]).strip().lower() != words[0]:
+            words[2:] = None, None  # They are another card's.
+        given = zip_longest(overrides, words)
+        return cls.build(*(word if override is None else override for override, word in given))
 
     def environment(self) -> dict[str, str]:
         """The variables that give another process this machine."""

@@ -44,7 +44,7 @@ class Fences(Generic[T]):
                     passed(self._retire(key[0], entry))
 
     def _turn(self, stream: tuple[int, int]) -> int:
-        """PyTorch visits streams in a Fibonacci hash table's order, which shows in `inactive_split`."""
+        """PyTorch visits streams in its hash table's order, which shows in `inactive_split`."""
         packed = 1 << 56 | stream[0] << 48 | self.stream_ids.get(stream, stream[1]) % (1 << 48)
         return packed * 11400714819323198485 % (1 << 64)
 

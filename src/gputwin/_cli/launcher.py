@@ -1,0 +1,74 @@
+"""Running the program as a child that behaves as if the user had started it."""
+
+import os
+import select
+import signal
+import subprocess
+from collections.abc import Mapping
+
+from gputwin import _system
+
+_RELAYED = {
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+}
+_PATIENCE = 0.2  # Seconds that the witness may need to be scheduled.
+
+
+def launch(command: list[str], environment: Mapping[str, str]) -> int:
+    """The program's exit code, or minus the signal that killed it.
+
+    It gets each signal exactly once, whether that was sent to the launcher or to both of them.
+    Those signals stay blocked here, so that a second Ctrl-C cannot cost the report.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
+
+    def prepare() -> None:
+        _system.die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    with _Witness() as witness:
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+        while child.poll() is None:
+            number = signal.sigwait({*_RELAYED, signal.SIGCHLD})
+            if number != signal.SIGCHLD and not witness.saw(number):
+                child.send_signal(number)
+    return child.returncode
+
+
+class _Witness:
+    """A process in our group that nobody knows of. What it gets was sent to the whole group."""
+
+    def __enter__(self) -> "_Witness":
+        self._pipe, writer = os.pipe()
+        self._seen = bytearray()
+        self._pid = os.fork()
+        if not self._pid:
+            try:
+                _system.die_with_parent()
+                os.closerange(0, writer)
+                while True:
+                    os.write(writer, bytes([signal.sigwait(_RELAYED)]))
+            finally:
+                os._exit(0)
+        os.close(writer)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+        os.close(self._pipe)
+
+    def saw(self, number: int) -> bool:
+        while number not in self._seen:
+            ready = select.select([self._pipe], [], [], _PATIENCE)[0]
+            if not ready or not (news := os.read(self._pipe, 64)):
+                return False
+            self._seen += news
+        self._seen = self._seen.replace(bytes([number]), b"")
+        return True

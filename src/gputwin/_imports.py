@@ -1,0 +1,54 @@
+"""Acting on a module as soon as the program has imported it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class _Watcher:
+    """An import finder that finds nothing itself, and wraps the loader that another one finds."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
+        self._action = action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _Loader(spec.loader, self._finish)  # type: ignore[assignment]
+                return spec
+        return None
+
+    def _finish(self) -> None:
+        sys.meta_path.remove(self)
+        self._action()
+
+
+class _Loader:
+    def __init__(self, loader: Any, afterwards: Callable[[], None]) -> None:
+        self._loader = loader
+        self._afterwards = afterwards
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._afterwards()
+
+
+def when_imported(name: str, action: Callable[[], None]) -> None:
+    """Call `action` now if the module has been imported, and otherwise once it has."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))

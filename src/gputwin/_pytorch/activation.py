@@ -1,0 +1,82 @@
+"""Switching the bridge on. Every process under `gputwin run` imports this, so it stays light."""
+
+import os
+import sys
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from gputwin._imports import when_imported
+from gputwin._system import SetupError
+
+if TYPE_CHECKING:
+    from gputwin._drivers.virtual.machine import Machine
+
+NO_TORCH = "PyTorch is not installed in this Python: pip install 'torch>=2.13,<2.15'"
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_installed = False
+
+
+def child_environment(machine: "Machine") -> dict[str, str]:
+    """The variables with which every Python process gets this machine's GPUs."""
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    paths = [_STARTUP, *(path for path in paths if path != _STARTUP)]
+    return machine.environment() | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def activate(
+    gpu: str | None, gpus: int | None, memory: int | str | None, overhead: int | str | None
+) -> None:
+    import importlib.util
+
+    from gputwin._drivers.virtual.machine import Machine
+
+    asked = Machine.from_environment(gpu, gpus, memory, overhead)
+    if importlib.util.find_spec("torch") is None:
+        raise SetupError(NO_TORCH)
+    import torch  # noqa: F401  # Under `gputwin run`, this installs the bridge.
+
+    _install(asked)
+    os.environ.update(child_environment(asked))
+
+
+def activate_on_import() -> None:
+    when_imported("torch", _install_or_exit)
+    usual = sys.excepthook
+
+    def explain(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            print(f"gputwin: {NO_TORCH}", file=sys.stderr)
+        else:
+            usual(kind, error, trace)
+
+    sys.excepthook = explain
+
+
+def _install_or_exit() -> None:
+    """An exception would look like a failed import, which many programs pass over."""
+    from gputwin._drivers.virtual.machine import Machine
+
+    try:
+        _install(Machine.from_environment())
+    except (SetupError, ValueError) as error:
+        print(f"gputwin: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _install(machine: "Machine") -> None:
+    global _installed
+    from gputwin._drivers.virtual.driver import VirtualDriver
+    from gputwin._runtime.runtime import RUNTIME
+
+    driver = RUNTIME.driver if _installed else RUNTIME.use_driver(VirtualDriver(machine))
+    if not isinstance(driver, VirtualDriver):
+        raise SetupError("this process already uses a real GPU, so it cannot have virtual ones")
+    if driver.machine != machine:
+        raise SetupError(f"this process already has {driver.machine}, so it cannot have {machine}")
+    if not _installed:
+        from gputwin._pytorch import install
+
+        install.install(machine)
+        _installed = True

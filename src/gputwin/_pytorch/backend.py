@@ -1,0 +1,167 @@
+"""The methods that the compiled bridge calls, each a short step into the runtime."""
+
+from typing import Any
+
+from gputwin._drivers.protocol import DriverError, Status
+from gputwin._pytorch import catalog
+from gputwin._pytorch.bridge import BRIDGE, caveat, translate
+from gputwin._pytorch.kernels import attention_choice
+from gputwin._pytorch.refusals import devices, failures
+from gputwin._pytorch.toolkit import toolkit
+from gputwin._runtime.runtime import RUNTIME, Session
+from gputwin._runtime.streams import Event, Stream
+
+
+def _session_or_fail() -> Session:
+    """In a forked child, a call that skips `_lazy_init` gets the driver's error, not PyTorch's."""
+    if RUNTIME.in_bad_fork:
+        raise DriverError(Status.NOT_INITIALIZED, "CUDA cannot be used after a fork: use 'spawn'.")
+    return BRIDGE.session()
+
+
+def _stream(device: int, id: int) -> Stream:
+    return BRIDGE.session().stream(device, id)
+
+
+class Backend:
+    translate = staticmethod(translate)
+    choose_attention = staticmethod(attention_choice.choose)
+    reword_failure = staticmethod(failures.reword)
+
+    def __init__(self, entries: list[catalog.Entry]) -> None:
+        self._entries = {f"aten::{entry.name}": entry for entry in entries}
+
+    # Devices
+
+    def count_devices(self) -> int:
+        return BRIDGE.start_driver().device_count()
+
+    def require_device(self, device: int) -> None:
+        _session_or_fail().checked(device)
+
+    def has_context(self, device: int) -> bool:
+        return RUNTIME.driver.has_context(device)
+
+    def synchronize_device(self, device: int) -> None:
+        RUNTIME.driver.synchronize(device)
+
+    def has_bfloat16(self) -> bool:
+        return BRIDGE.card.capability >= (8, 0)
+
+    def cuda_version(self) -> int:
+        return toolkit().cuda_number
+
+    def cudnn_version(self) -> int:
+        return toolkit().cudnn_number
+
+    # Streams and events
+
+    def new_stream(self, device: int, priority: int) -> int:
+        return BRIDGE.session().streams.from_pool(device, priority).id
+
+    def stream_handle(self, device: int, id: int) -> int:
+        return _stream(device, id).handle
+
+    def query_stream(self, device: int, id: int) -> bool:
+        return _stream(device, id).query()
+
+    def synchronize_stream(self, device: int, id: int) -> None:
+        BRIDGE.session().wait_for(_stream(device, id))
+
+    def new_event(self, timing: bool) -> Event:
+        return Event(RUNTIME.driver, timing)
+
+    def record_event(self, device: int, id: int, event: Event) -> None:
+        event.record(_stream(device, id))
+
+    def wait_event(self, device: int, id: int, event: Event) -> None:
+        _stream(device, id).wait_event(event)
+
+    def query_event(self, event: Event) -> bool:
+        _session_or_fail()
+        return event.query()
+
+    def synchronize_event(self, event: Event) -> None:
+        _session_or_fail()
+        event.synchronize()
+
+    def elapsed_time(self, start: Event, end: Event) -> float:
+        return start.elapsed_time(end)
+
+    # Copies
+
+    def order_host_copy(self, device: int, host: int, download: bool, non_blocking: bool) -> None:
+        session = BRIDGE.session()
+        stream = session.current_stream(device)
+        if not non_blocking:
+            session.wait_for(stream)
+        elif session.driver.is_pinned(host):
+            session.allocator.record_stream(host, device, stream.handle)
+        elif download:  # CUDA returns from a copy into pageable memory only when it is done.
+            stream.synchronize()
+
+    def order_peer_copy(self, target: int, source: int) -> None:
+        """PyTorch copies on the source's stream, between two waits that tie in the target's."""
+        session = BRIDGE.session()
+        receiver, sender = session.current_stream(target), session.current_stream(source)
+        sender.wait_stream(receiver)
+        receiver.wait_stream(sender)
+
+    # Memory
+
+    def record_stream(self, device: int, id: int, address: int) -> None:
+        BRIDGE.session().allocator.record_stream(address, device, _stream(device, id).handle)
+
+    def memory_info(self, device: int) -> tuple[int, int]:
+        return RUNTIME.driver.mem_info(device)
+
+    def is_pinned(self, address: int) -> bool:
+        return RUNTIME.driver.is_pinned(address)
+
+    def pointer_device(self, address: int) -> int:
+        device = BRIDGE.session().driver.pointer_device(address)
+        if device is None:
+            raise RuntimeError(
+                "The specified pointer resides on host memory and is not registered with any "
+                "CUDA device."
+            )
+        return device
+
+    def empty_cache(self) -> None:
+        BRIDGE.session().allocator.empty_cache()
+
+    def reset_peaks(self, device: int) -> None:
+        BRIDGE.session().allocator.reset_peaks(_with_statistics(device))
+
+    def reset_accumulated(self, device: int) -> None:
+        BRIDGE.session().allocator.reset_accumulated(_with_statistics(device))
+
+    def empty_pinned_cache(self) -> None:
+        if RUNTIME.initialized:
+            BRIDGE.session().allocator.empty_pinned_cache()
+
+    def reset_pinned_peaks(self) -> None:
+        BRIDGE.session().allocator.reset_pinned_peaks()
+
+    def reset_pinned_accumulated(self) -> None:
+        BRIDGE.session().allocator.reset_pinned_accumulated()
+
+    # Operators
+
+    def check_devices(self, name: str, key: str, arguments: tuple[Any, ...]) -> None:
+        devices.check(name, key, self._entries.get(name), arguments)
+
+    def fail_on_null_pointer(self) -> None:
+        raise DriverError(Status.ILLEGAL_ADDRESS, "A kernel was given a tensor with no memory.")
+
+    def note_first_kernel(self) -> None:
+        caveat("Memory figures leave out cuBLAS workspaces and the temporaries inside kernels")
+
+    def note_random_numbers(self) -> None:
+        caveat("Random numbers follow the seed, but are not the ones that a real GPU draws")
+
+
+def _with_statistics(device: int) -> int:
+    if not RUNTIME.initialized:
+        raise RuntimeError("Invalid device argument ")
+    return BRIDGE.session().with_statistics(device)

@@ -1,0 +1,81 @@
+"""What the parts of the bridge share: the compiled module, the card, and the runtime's session."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import torch
+
+from gputwin._drivers.protocol import Driver, DriverError
+from gputwin._drivers.virtual.machine import Card
+from gputwin._runtime.errors import OutOfMemoryError
+from gputwin._runtime.generators import state_address
+from gputwin._runtime.runtime import RUNTIME, Session
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Bridge:
+    native: Any
+    card: Card
+    _connected = False
+
+    def open(self, native: Any, card: Card) -> None:
+        self.native, self.card = native, card
+        earlier, RUNTIME.selection = RUNTIME.selection, native
+        if RUNTIME.initialized:  # `gputwin.cuda` came first.
+            native.set_device(earlier.device())
+            for device in range(self.session().device_count):
+                native.set_stream_id(device, earlier.stream_id(device))
+
+    def start_driver(self) -> Driver:
+        self.native.note_driver_started()
+        return RUNTIME.start_driver()
+
+    def session(self) -> Session:
+        session = RUNTIME.session()
+        if not self._connected:
+            self.start_driver()
+            self.native.connect(session.allocator, list(map(state_address, session.generators)))
+            session.allocator.fetch_freed = self.native.hand_over_freed
+            self._connected = True
+        return session
+
+
+BRIDGE = Bridge()
+
+
+def caveat(text: str, unit: str = "") -> None:
+    RUNTIME.record.caveat(text, unit)
+
+
+def translate(error: BaseException) -> BaseException:
+    """The runtime's error, as the type that PyTorch would raise."""
+    translated: BaseException
+    if isinstance(error, OutOfMemoryError):
+        translated = torch.OutOfMemoryError(str(error))
+    elif isinstance(error, DriverError):
+        translated = torch.AcceleratorError(str(error))
+        translated.error_code = error.error_code  # type: ignore[attr-defined]
+    else:
+        return error
+    return translated
+
+
+def with_torch_errors(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def translating(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except (OutOfMemoryError, DriverError) as error:
+            raise translate(error) from None
+
+    return translating
+
+
+def unsupported(feature: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"gputwin does not support {feature} on its virtual GPUs")
+
+    return refuse

@@ -1,0 +1,52 @@
+"""The checks of `gputwin doctor`. Each describes what it found, or raises `SetupError`."""
+
+import importlib.util
+
+from gputwin._pytorch import activation
+from gputwin._system import SetupError
+
+
+def torch_build() -> str:
+    if importlib.util.find_spec("torch") is None:
+        raise SetupError(activation.NO_TORCH)
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise SetupError(f"it is installed, but importing it fails: {error}") from error
+    from gputwin._pytorch import build
+
+    build.require_supported_torch()
+    return f"{torch.__version__}, the {'CUDA' if torch._C._has_cuda else 'CPU'} wheel"
+
+
+def compiler() -> str:
+    from gputwin._pytorch import build
+
+    try:
+        return " ".join(build.find_compiler())
+    except SetupError:
+        if not (build.folder() / "manifest.json").exists():
+            raise
+        return "none, and none is needed until torch changes"
+
+
+def bridge() -> str:
+    from gputwin._pytorch import build
+
+    activation.activate(None, None, None, None)
+    return str(build.folder())
+
+
+def training_step() -> str:
+    import torch
+
+    from gputwin._runtime.runtime import RUNTIME
+
+    if not torch.cuda.is_available():
+        raise SetupError("CUDA_VISIBLE_DEVICES hides every GPU")
+    x = torch.full((2, 2), 3.0, device="cuda", requires_grad=True)
+    (x @ x).sum().backward()
+    RUNTIME.record.forget_caveats()
+    if x.grad.tolist() != [[12.0, 12.0]] * 2:
+        raise SetupError(f"a backward pass gave {x.grad.tolist()}, where each number should be 12")
+    return f"{torch.cuda.get_device_name()} computes, forward and backward"

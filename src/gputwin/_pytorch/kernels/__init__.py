@@ -1,0 +1,21 @@
+"""Kernels that CUDA has and the CPU lacks, or whose results differ in type or layout."""
+
+from gputwin._pytorch.kernels import (
+    attention,
+    attention_choice,
+    convolution,
+    elementwise,
+    matmul,
+    normalization,
+    recurrent,
+)
+
+__all__ = [
+    "attention",
+    "attention_choice",
+    "convolution",
+    "elementwise",
+    "matmul",
+    "normalization",
+    "recurrent",
+]

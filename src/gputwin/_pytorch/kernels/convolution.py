@@ -1,0 +1,132 @@
+"""cuDNN's convolutions and grid sampling, and PyTorch's own depthwise kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.kernels.matmul import slow_half_types
+from gputwin._pytorch.rules import check, kernel, require, widen
+
+aten = torch.ops.aten
+Sizes = list[int]
+
+_CUDNN = (
+    "cudnn_convolution",
+    "cudnn_convolution_transpose",
+    "cudnn_convolution_relu",
+    "cudnn_convolution_add_relu",
+)
+_OWN = "_conv_depthwise2d", "conv_depthwise3d", "_slow_conv2d_forward", "_slow_conv2d_backward"
+
+widen(*_CUDNN, *_OWN, "convolution_backward", dtypes=slow_half_types())
+
+
+@check(*_CUDNN)
+def _start_cudnn(x: Tensor, *rest: object) -> None:
+    require(x.is_floating_point(), "GET was unable to find an engine to execute this computation")
+    caveat("cuDNN workspaces are not counted", "convolution")
+
+
+def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:
+    """cuDNN works channels-last if either operand is, except in double precision."""
+    formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+    return formats.pop() if formats and x.dtype != torch.float64 else torch.contiguous_format
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    extra: Sizes | None = None,
+) -> Tensor:
+    transposed = extra is not None
+    result = aten.convolution(
+        x, weight, bias, stride, padding, dilation, transposed, extra or [0], groups
+    )
+    return result.contiguous(memory_format=_layout(x, weight))
+
+
+@kernel("cudnn_convolution")
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    padding: Sizes,
+    stride: Sizes,
+    dilation: Sizes,
+    groups: int,
+    *rest: Any,
+) -> Tensor:
+    return _deliver(_convolve(x, weight, None, stride, padding, dilation, groups), rest)
+
+
+@kernel("cudnn_convolution_transpose")
+def _transposed(
+    x: Tensor,
+    weight: Tensor,
+    padding: Sizes,
+    extra: Sizes,
+    stride: Sizes,
+    dilation: Sizes,
+    groups: int,
+    *flags: bool,
+) -> Tensor:
+    return _convolve(x, weight, None, stride, padding, dilation, groups, extra)
+
+
+@kernel("cudnn_convolution_relu")
+def _with_relu(*arguments: Any) -> Tensor:
+    return _convolve(*arguments).relu_()
+
+
+@kernel("cudnn_convolution_add_relu")
+def _with_sum_and_relu(
+    x: Tensor, weight: Tensor, z: Tensor, alpha: float | None, *rest: Any
+) -> Tensor:
+    return _convolve(x, weight, *rest).add_(z, alpha=1 if alpha is None else alpha).relu_()
+
+
+@kernel("_conv_depthwise2d", "conv_depthwise3d")
+def _depthwise(
+    x: Tensor,
+    weight: Tensor,
+    size: Sizes,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    *out: Tensor,
+) -> Tensor:
+    result = _convolve(x, weight, bias, stride, padding, dilation, x.shape[1])
+    return _deliver(result.contiguous(), out)
+
+
+def _deliver(result: Tensor, trailing: tuple[Any, ...]) -> Tensor:
+    if trailing and isinstance(trailing[-1], Tensor):
+        return trailing[-1].resize_(result.shape).copy_(result)
+    return result
+
+
+# cuDNN's sampler is bilinear, pads with zeros and aligns corners.
+
+
+@kernel("cudnn_grid_sampler")
+def _sample(x: Tensor, grid: Tensor) -> Tensor:
+    return aten.grid_sampler_2d(x, grid, 0, 0, True)
+
+
+@kernel("cudnn_grid_sampler_backward")
+def _sample_backward(x: Tensor, grid: Tensor, grad: Tensor) -> Any:
+    return aten.grid_sampler_2d_backward(grad, x, grid, 0, 0, True, [True, True])
+
+
+@kernel("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss", on_device=True)
+def _never(*arguments: object) -> bool:
+    """PyTorch then uses its own CTC kernel, which gives the same loss."""
+    return False

@@ -1,0 +1,99 @@
+"""Dropout, softmax, and other small kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.rules import kernel, require, widen
+
+aten = torch.ops.aten
+
+# cuFFT has half precision, and these run in float32 on the CPU only.
+widen("_fft_r2c", "_fft_c2r", "_fft_c2c", "grid_sampler_2d", "grid_sampler_3d")
+widen(
+    "grid_sampler_2d_backward",
+    "grid_sampler_3d_backward",
+    "cudnn_grid_sampler",
+    "cudnn_grid_sampler_backward",
+)
+
+
+def _drop(x: Tensor, keep: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(keep, generator=generator)
+    return _masked_scale(x, mask, 1 / keep if keep else 0.0), mask
+
+
+@kernel("native_dropout")
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    require(
+        x.is_floating_point() or not x.numel(),
+        f"\"fused_dropout\" not implemented for '{type_name(x)}'",
+    )
+    return _drop(x, 1 - p, BRIDGE.native.host_generator())
+
+
+@kernel("_fused_dropout")
+def _fused_dropout(x: Tensor, keep: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    result, mask = _drop(x, keep, generator)
+    return result, mask.to(torch.uint8)
+
+
+@kernel("_masked_scale")
+def _masked_scale(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return (x * mask).mul_(scale)
+
+
+def type_name(tensor: Tensor) -> str:
+    """A dtype as C++ messages spell it."""
+    return str(tensor.type()).rpartition(".")[2].removesuffix("Tensor")
+
+
+# Under autocast, CUDA's softmax reads float16 and writes float32 in one kernel.
+
+
+def _softmax(operator: Any) -> Callable[..., Tensor]:
+    def compute(x: Tensor, dim: int, to_float: bool, out: Tensor) -> Tensor:
+        require(
+            not to_float or x.dtype == torch.float16, "conversion is supported for Half type only"
+        )
+        return operator.out(x.float() if to_float else x, dim, False, out=out)
+
+    return compute
+
+
+def _softmax_backward(operator: Any) -> Callable[..., Tensor]:
+    def compute(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, out: Tensor) -> Tensor:
+        result = operator(grad, output, dim, grad.dtype)
+        return out.resize_(result.shape).copy_(result)
+
+    return compute
+
+
+kernel("_softmax.out", when="HALF")(_softmax(aten._softmax))
+kernel("_log_softmax.out", when="HALF")(_softmax(aten._log_softmax))
+kernel("_softmax_backward_data.out", when="HALF")(_softmax_backward(aten._softmax_backward_data))
+kernel("_log_softmax_backward_data.out", when="HALF")(
+    _softmax_backward(aten._log_softmax_backward_data)
+)
+
+
+@kernel("log_sigmoid_forward.default")
+def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    """CUDA saves no buffer for the backward pass."""
+    return aten.log_sigmoid_forward(x)[0], x.new_empty(0)
+
+
+@kernel("log_sigmoid_backward.default")
+def _log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return aten.log_sigmoid_backward(grad, x, aten.log_sigmoid_forward(x)[1])
+
+
+@kernel("histc.default")
+def _histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    """CUDA counts integers too."""
+    return torch.histc(x if x.is_floating_point() else x.double(), bins, low, high).to(x.dtype)

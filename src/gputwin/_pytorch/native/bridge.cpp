@@ -1,0 +1,109 @@
+// The bridge's one translation unit. PyTorch's headers take longer to parse than all of these
+// files, so each is a header, included here once, after those that it builds on.
+// clang-format off
+#include "interpreter.h"
+#include "devices.h"
+#include "memory.h"
+#include "generator.h"
+#include "hooks.h"
+#include "host_view.h"
+#include "widening.h"
+#include "operator.h"
+#include "primitives.h"
+#include "stubs.h"
+#include "legacy_types.h"
+#include "host_watch.h"
+// clang-format on
+
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/engine.h>
+
+namespace gputwin {
+
+// The engine counts devices once, at the first backward pass, and makes its thread pool then.
+struct EngineProbe : torch::autograd::Engine {
+  static bool started() {
+    return get_default_engine().*(&EngineProbe::thread_pool_shared_) != nullptr;
+  }
+};
+
+// Replacing the CUDA wheel's kernels is the point, so PyTorch's warning about it is dropped.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+void install(py::object backend, py::object frame_hook_setter) {
+  interpreter.backend = backend.release();
+  interpreter.set_frame_hook = frame_hook_setter.release();
+  install_devices();
+  install_allocators();
+  install_hooks();
+  install_stubs();
+}
+
+void register_operators(std::vector<Spec> specs) {
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  for (Spec& spec : specs) Operator::install(std::move(spec));
+}
+
+void register_primitives() {
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  install_primitives();
+}
+
+}  // namespace gputwin
+
+PYBIND11_MODULE(gputwin_bridge, module) {
+  using namespace gputwin;
+  module.def("autograd_has_started", &EngineProbe::started);
+  module.def("install", &install);
+  module.def("register_operators", &register_operators);
+  module.def("register_primitives", &register_primitives);
+  module.def("enable_legacy_type", &enable_legacy_type);
+  module.def("connect", [](py::object allocator, std::vector<uintptr_t> generator_states) {
+    connect_allocator(allocator);
+    connect_generators(generator_states);
+    device_count = generator_states.size();
+  });
+  module.def("note_driver_started", &watch_for_forks);
+  module.def("init_aten", [] { at::globalContext().lazyInitDevice(at::kCUDA); });
+  module.def("hand_over_freed", &hand_over_freed);
+  module.def("default_generator", &default_generator);
+  module.def("host_generator", [] { return host_generator(std::nullopt); });
+  module.def("resize_storage", [](at::Storage storage, size_t size) {
+    resize_storage(storage.unsafeGetStorageImpl(), size);
+  });
+  module.def("watch_host_operators", &watch_host_operators);
+
+  // The runtime's `Selection` protocol.
+  module.def("device", [] { return int{current.device}; });
+  module.def("set_device", [](int device) { current.device = device; });
+  module.def("stream_id", [](int device) { return current.streams.at(device); });
+  module.def("set_stream_id", [](int device, int64_t id) { current.streams.at(device) = id; });
+
+  py::enum_<Route>(module, "Route")
+      .value("COMPOSITE", Route::Composite)
+      .value("DIRECT", Route::Direct)
+      .value("HOST", Route::Host)
+      .value("PYTHON", Route::Python);
+  py::enum_<When>(module, "When")
+      .value("ALWAYS", When::Always)
+      .value("HALF", When::Half)
+      .value("DETERMINISTIC", When::Deterministic)
+      .value("TF32", When::Tf32);
+  py::enum_<Mixing>(module, "Mixing")
+      .value("ANY", Mixing::Any)
+      .value("SCALARS", Mixing::Scalars)
+      .value("ASK", Mixing::Ask);
+  py::class_<Spec>(module, "Spec")
+      .def(py::init<std::string, std::string, Route, Mixing>())
+      .def_readwrite("delegate", &Spec::delegate)
+      .def_readwrite("kernel", &Spec::kernel)
+      .def_readwrite("kernel_when", &Spec::kernel_when)
+      .def_readwrite("checks", &Spec::checks)
+      .def_readwrite("missing", &Spec::missing)
+      .def_readwrite("widened", &Spec::widened)
+      .def_readwrite("waits", &Spec::waits);
+}

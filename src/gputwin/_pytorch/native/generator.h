@@ -1,0 +1,111 @@
+// CUDA generators. The state is CUDA's, a seed and an offset; the numbers come from the CPU's engine.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+
+#include "devices.h"
+
+namespace gputwin {
+
+struct RandomState {
+  uint64_t seed = c10::default_rng_seed_val;
+  uint64_t offset = 0;
+};
+
+class Generator final : public c10::GeneratorImpl {
+  std::shared_ptr<RandomState> state_;
+
+ public:
+  Generator(c10::DeviceIndex device, std::shared_ptr<RandomState> state)
+      : GeneratorImpl(gpu(device), c10::DispatchKeySet(c10::DispatchKey::CUDA)),
+        state_(std::move(state)) {}
+
+  static c10::DeviceType device_type() { return at::kCUDA; }
+
+  void set_current_seed(uint64_t seed) override { *state_ = {seed, 0}; }
+  uint64_t current_seed() const override { return state_->seed; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
+    return current_seed();
+  }
+  uint64_t get_offset() const override { return state_->offset; }
+  void set_offset(uint64_t offset) override {
+    TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
+    state_->offset = offset;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    at::TensorBase bytes = at::detail::empty_cpu({int64_t{sizeof(RandomState)}}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), state_.get(), sizeof(RandomState));
+    return bytes.getIntrusivePtr();
+  }
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    size_t size = bytes.numel();
+    TORCH_CHECK(size == sizeof(RandomState) || size == sizeof(uint64_t), "RNG state is wrong size");
+    RandomState state;
+    std::memcpy(static_cast<void*>(&state), bytes.data(), size);
+    set_offset(state.offset);
+    state_->seed = state.seed;
+  }
+
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    return c10::make_intrusive<Generator>(device().index(), state_);
+  }
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    auto* source = dynamic_cast<Generator*>(other.get());
+    TORCH_CHECK(source, "Expected a CUDA Generator");
+    state_ = source->state_;
+  }
+
+  // The state that one kernel draws from.
+  RandomState advance() {
+    std::lock_guard<std::mutex> lock(mutex_);
+    return std::exchange(*state_, {state_->seed, state_->offset + 4});
+  }
+
+ private:
+  Generator* clone_impl() const override {
+    return new Generator(device().index(), std::make_shared<RandomState>(*state_));
+  }
+};
+
+inline auto& default_generators = *new std::vector<at::Generator>;
+
+// The default generators keep their state in the runtime's own.
+inline void connect_generators(const std::vector<uintptr_t>& states) {
+  for (uintptr_t address : states) {
+    std::shared_ptr<RandomState> state(reinterpret_cast<RandomState*>(address), [](auto*) {});
+    default_generators.push_back(at::make_generator<Generator>(default_generators.size(), state));
+  }
+}
+
+inline const at::Generator& default_generator(c10::DeviceIndex device) {
+  return default_generators[usable(device)];
+}
+
+inline uint64_t scramble(uint64_t x) {  // SplitMix64's output function.
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// A CPU generator for one kernel, determined by the CUDA generator's state, which it advances.
+inline at::Generator host_generator(const std::optional<at::Generator>& given) {
+  static std::atomic<bool> noted;
+  if (!noted.exchange(true)) ask("note_random_numbers");
+  RandomState state = at::get_generator_or_default<Generator>(given, default_generator(-1))->advance();
+  uint64_t key = scramble(scramble(state.seed) + state.offset);
+
+  // Seeding would keep 32 bits only, and a long run would then repeat a dropout mask.
+  at::mt19937 engine(key);
+  at::mt19937_data_pod words = engine.data();
+  for (uint32_t& word : words.state_) word = scramble(key += 0x9e3779b97f4a7c15);
+  engine.set_data(words);
+  at::Generator result = at::make_generator<at::CPUGeneratorImpl>(key);
+  result.get<at::CPUGeneratorImpl>()->set_engine(engine);
+  return result;
+}
+
+}  // namespace gputwin

@@ -1,0 +1,242 @@
+// Lending device tensors to a CPU kernel, and moving what it makes to the device.
+#pragma once
+
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/core/ivalue.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/FunctionRef.h>
+
+#include "memory.h"
+
+namespace gputwin {
+
+// Inside a kernel's body, nothing is differentiated, autocast or traced.
+class OnHost {
+  c10::impl::ForceDispatchKeyGuard keys_{
+      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
+};
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isTensor()) {
+        if (item.toTensor().defined()) visit(item.toTensor());
+      } else if (!item.isNone()) {
+        return;
+      }
+    }
+  }
+}
+
+// Lists are copied first, since the caller may still hold them.
+template <class Map>
+void replace_tensors(c10::IValue& value, Map&& map) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = map(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      c10::IValue item = list.get(i);
+      if (item.isTensor() && item.toTensor().defined()) list.set(i, map(item.toTensor()));
+    }
+    value = std::move(list);
+  }
+}
+
+// Pairs of a device object and its host alias, found by either. Most operators have only a few.
+template <class Entry>
+class Pairs {
+  static constexpr size_t kFew = 8;
+  c10::SmallVector<std::array<const void*, 2>, kFew> keys_;
+  std::optional<ska::flat_hash_map<const void*, size_t>> index_;
+
+ public:
+  c10::SmallVector<Entry, kFew> entries;
+
+  Entry* find(const void* key) {
+    for (size_t i = 0; i < keys_.size(); ++i)
+      if (keys_[i][0] == key || keys_[i][1] == key) return &entries[i];
+    if (!index_) return nullptr;
+    auto found = index_->find(key);
+    return found == index_->end() ? nullptr : &entries[found->second];
+  }
+
+  Entry& add(const void* device, const void* host, Entry entry) {
+    if (keys_.size() < kFew) {
+      keys_.push_back({device, host});
+    } else {
+      if (!index_) index_.emplace();
+      (*index_)[device] = (*index_)[host] = entries.size();
+    }
+    return entries.emplace_back(std::move(entry));
+  }
+};
+
+class HostView {
+ public:
+  // A CPU tensor over the same bytes. Arguments that overlap do so on the host too.
+  at::Tensor lend(const at::Tensor& tensor, bool written) {
+    if (Lent* known = tensors_.find(tensor.unsafeGetTensorImpl())) {
+      if (written && tensor.is_cuda()) {
+        known->written = true;
+        if (is_dense(tensor)) lend_storage(tensor.storage(), true);
+      }
+      return known->host;
+    }
+    bool ours = tensor.is_cuda();
+    at::Tensor host = !ours ? tensor : is_dense(tensor) ? lend_dense(tensor, written)
+        : assemble(tensor, at::kCPU, [&](const at::Tensor& part) { return lend(part, written); });
+    tensors_.add(tensor.unsafeGetTensorImpl(), host.unsafeGetTensorImpl(),
+                 {tensor, host, written && ours});
+    return host;
+  }
+
+  // Gives the device's tensors the sizes, storages and members that the kernel gave their aliases.
+  void write_back() {
+    for (Shared& storage : storages_.entries) {
+      if (storage.host.data() == storage.data) continue;
+      size_t size = storage.host.nbytes();
+      resize_storage(storage.device.unsafeGetStorageImpl(), size);
+      if (size) std::memcpy(storage.device.mutable_data(), storage.host.data(), size);
+    }
+    for (Lent& lent : tensors_.entries)
+      if (lent.written && is_dense(lent.device)) update_dense(lent);
+    for (size_t i = 0; i < tensors_.entries.size(); ++i) {
+      if (!tensors_.entries[i].written || is_dense(tensors_.entries[i].device)) continue;
+      Lent lent = tensors_.entries[i];
+      DeviceScope on(lent.device.device().index());
+      set_members(lent.device, lent.host, [&](const at::Tensor& part) { return adopt_new(part); });
+    }
+  }
+
+  // The device's tensor for a result: the argument that it is, a view of one, or a copy.
+  at::Tensor adopt(const at::Tensor& host) {
+    if (Lent* known = tensors_.find(host.unsafeGetTensorImpl())) return known->device;
+    return adopt_new(host);
+  }
+
+  static bool is_dense(const at::Tensor& tensor) {
+    static constexpr c10::DispatchKeySet others{
+        c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr, c10::DispatchKey::NestedTensor};
+    return !(tensor.key_set().raw_repr() & others.raw_repr());
+  }
+
+ private:
+  struct Shared {
+    c10::Storage device, host;
+    const void* data;
+  };
+  struct Lent {
+    at::Tensor device, host;
+    bool written;
+  };
+  Pairs<Shared> storages_;
+  Pairs<Lent> tensors_;
+
+  static at::Tensor dense_like(const at::Tensor& model, c10::Storage storage, c10::DispatchKey key) {
+    auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
+                                                     model.dtype());
+    impl->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
+    if (model.is_conj()) impl->_set_conj(true);
+    if (model.is_neg()) impl->_set_neg(true);
+    return at::Tensor(std::move(impl));
+  }
+
+  const c10::Storage& lend_storage(const c10::Storage& device, bool written) {
+    // Asking for mutable data ends a lazy clone's sharing, which moves the bytes.
+    void* data = written ? device.mutable_data() : const_cast<void*>(device.data());
+    c10::StorageImpl* impl = device.unsafeGetStorageImpl();
+    if (Shared* known = storages_.find(impl)) {
+      if (std::exchange(known->data, data) != data)
+        known->host.set_data_ptr_noswap(c10::DataPtr(data, at::kCPU));
+      return known->host;
+    }
+    c10::Storage host({}, device.nbytes(), c10::DataPtr(data, at::kCPU), c10::GetCPUAllocator(),
+                      device.resizable());
+    return storages_.add(impl, host.unsafeGetStorageImpl(), {device, host, data}).host;
+  }
+
+  at::Tensor lend_dense(const at::Tensor& tensor, bool written) {
+    const c10::Storage& storage = lend_storage(tensor.storage(), written);
+    // A storage that was resized to 0, as FSDP does, would make a CPU kernel crash.
+    if (C10_UNLIKELY(!storage.data() && tensor.numel())) ask("fail_on_null_pointer");
+    return dense_like(tensor, storage, c10::DispatchKey::CPU);
+  }
+
+  c10::Storage adopt_storage(const c10::Storage& host) {
+    if (Shared* known = storages_.find(host.unsafeGetStorageImpl())) return known->device;
+    c10::Storage device({}, host.nbytes(), &device_memory, /*resizable=*/true);
+    if (host.nbytes()) std::memcpy(device.mutable_data(), host.data(), host.nbytes());
+    storages_.add(device.unsafeGetStorageImpl(), host.unsafeGetStorageImpl(),
+                  {device, host, host.data()});
+    return device;
+  }
+
+  at::Tensor adopt_new(const at::Tensor& host) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized(),
+                                "gputwin does not support quantized tensors on its virtual GPUs");
+    if (is_dense(host)) return dense_like(host, adopt_storage(host.storage()), c10::DispatchKey::CUDA);
+    return assemble(host, gpu(current.device), [&](const at::Tensor& part) { return adopt_new(part); });
+  }
+
+  void update_dense(const Lent& lent) {
+    c10::TensorImpl *device = lent.device.unsafeGetTensorImpl(), *host = lent.host.unsafeGetTensorImpl();
+    Shared* storage = storages_.find(host->storage().unsafeGetStorageImpl());
+    if (!storage || !storage->device.is_alias_of(device->storage()))
+      device->set_storage_keep_dtype(adopt_storage(host->storage()));
+    if (device->sizes() != host->sizes() || device->strides() != host->strides() ||
+        device->storage_offset() != host->storage_offset())
+      device->set_sizes_and_strides(host->sizes(), host->strides(), host->storage_offset());
+    if (device->is_conj() != host->is_conj()) device->_set_conj(host->is_conj());
+    if (device->is_neg() != host->is_neg()) device->_set_neg(host->is_neg());
+  }
+
+  // A sparse or nested tensor like `model` on another device, made of its mapped members.
+  static at::Tensor assemble(const at::Tensor& model, c10::Device device,
+                             c10::function_ref<at::Tensor(const at::Tensor&)> map) {
+    if (model.is_nested()) {
+      auto* nested = at::native::get_nested_tensor_impl(model);
+      return at::detail::make_tensor<at::native::NestedTensorImpl>(
+          map(nested->get_unsafe_storage_as_tensor()), nested->get_nested_sizes(),
+          nested->get_nested_strides(), nested->get_storage_offsets());
+    }
+    c10::DispatchKeySet keys(c10::computeDispatchKey(model.scalar_type(), model.layout(), device));
+    at::Tensor result = model.is_sparse()
+        ? at::detail::make_tensor<at::SparseTensorImpl>(keys, model.dtype())
+        : at::detail::make_tensor<at::SparseCsrTensorImpl>(keys, device, model.layout(), model.dtype());
+    set_members(result, model, map);
+    return result;
+  }
+
+  static void set_members(const at::Tensor& target, const at::Tensor& source,
+                          c10::function_ref<at::Tensor(const at::Tensor&)> map) {
+    if (source.is_nested()) return;  // Kernels change a nested tensor's values only.
+    OnHost below_autograd;
+    if (source.is_sparse()) {
+      auto* from = static_cast<at::SparseTensorImpl*>(source.unsafeGetTensorImpl());
+      auto* to = static_cast<at::SparseTensorImpl*>(target.unsafeGetTensorImpl());
+      at::Tensor indices = map(from->indices()), values = map(from->values());
+      // A detached tensor forbids changes of metadata, even those that change nothing.
+      bool allowed = to->allow_tensor_metadata_change();
+      to->set_allow_tensor_metadata_change(true);
+      to->raw_resize_(from->sparse_dim(), from->dense_dim(), from->sizes());
+      to->set_indices_and_values_unsafe(indices, values);
+      to->set_coalesced(from->coalesced());
+      to->set_allow_tensor_metadata_change(allowed);
+    } else {
+      auto* from = static_cast<at::SparseCsrTensorImpl*>(source.unsafeGetTensorImpl());
+      at::Tensor compressed = map(from->compressed_indices()), plain = map(from->plain_indices());
+      static_cast<at::SparseCsrTensorImpl*>(target.unsafeGetTensorImpl())
+          ->set_member_tensors(compressed, plain, map(from->values()), from->sizes());
+    }
+  }
+};
+
+}  // namespace gputwin

@@ -1,0 +1,125 @@
+// PyTorch's allocator interfaces, served by the runtime's caching allocator.
+#pragma once
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/StorageImpl.h>
+
+#include <cstring>
+
+#include "devices.h"
+
+namespace gputwin {
+
+inline struct {
+  py::handle allocate;  // CachingAllocator.allocate
+  py::handle freed;     // CachingAllocator.freed
+  Dropped<void*>& dropped = *new Dropped<void*>;
+} cache;
+
+inline void connect_allocator(py::handle allocator) {
+  cache.allocate = py::object(allocator.attr("allocate")).release();
+  cache.freed = py::object(allocator.attr("freed")).release();
+}
+
+inline void release(void* address) {
+  if (address) cache.dropped.push(address);
+}
+
+// Needs the GIL. It runs no Python code, so no signal can make it lose an address.
+inline void hand_over_freed() {
+  c10::SmallVector<void*, 16> addresses;
+  cache.dropped.pop_all(addresses);
+  for (void* address : addresses) {
+    py::int_ number(reinterpret_cast<uintptr_t>(address));
+    if (PyList_Append(cache.freed.ptr(), number.ptr())) throw py::error_already_set();
+  }
+}
+
+inline void* allocate_on(c10::DeviceIndex device, size_t size) {
+  c10::StreamId id = current.streams[device];
+  uintptr_t stream = id ? ask<uintptr_t>("stream_handle", int{device}, id) : 0;
+  return in_python([&] {
+    hand_over_freed();
+    py::int_ arguments[] = {py::int_(int{device}), py::int_(size), py::int_(stream)};
+    auto address = py::reinterpret_steal<py::object>(PyObject_Vectorcall(
+        cache.allocate.ptr(), reinterpret_cast<PyObject**>(arguments), 3, nullptr));
+    if (!address) throw py::error_already_set();
+    return PyLong_AsVoidPtr(address.ptr());
+  });
+}
+
+class DeviceMemory final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t size) override {
+    c10::DeviceIndex device = usable(-1);
+    void* address = size ? allocate_on(device, size) : nullptr;
+    return {address, address, &release, gpu(device)};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* target, const void* source, size_t size) const override {
+    default_copy_data(target, source, size);
+  }
+  bool initialized() override { return device_count > 0; }
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    guard.recordDataPtrOnStream(data, stream);
+  }
+  void emptyCache(c10::MempoolId_t) override { ask("empty_cache"); }
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    ask("reset_accumulated", int{device});
+  }
+  void resetPeakStats(c10::DeviceIndex device) override { ask("reset_peaks", int{device}); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    return ask<std::pair<size_t, size_t>>("memory_info", int{usable(device)});
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "gputwin gives memory statistics to Python only");
+  }
+};
+
+class PinnedMemory final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t size) override {
+    // Calling the allocator itself leaves no Python frame in which a signal could lose the block.
+    c10::DeviceIndex device = usable(-1);
+    void* address = in_python([&] {
+      py::object allocate = cache.allocate.attr("__self__").attr("allocate_pinned");
+      return PyLong_AsVoidPtr(allocate(int{device}, size).ptr());
+    });
+    return {address, address, &release, at::kCPU};
+  }
+  void copy_data(void* target, const void* source, size_t size) const override {
+    default_copy_data(target, source, size);
+  }
+  bool record_event(void*, void* block, c10::Stream stream) override {
+    guard.recordDataPtrOnStream({block, block, c10::detail::deleteNothing, at::kCPU}, stream);
+    return true;
+  }
+  void empty_cache() override { ask("empty_pinned_cache"); }
+  void reset_accumulated_stats() override { ask("reset_pinned_accumulated"); }
+  void reset_peak_stats() override { ask("reset_pinned_peaks"); }
+  at::HostStats get_stats() override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "gputwin gives memory statistics to Python only");
+  }
+};
+
+inline DeviceMemory& device_memory = *new DeviceMemory;
+inline PinnedMemory& pinned_memory = *new PinnedMemory;
+
+inline void install_allocators() {
+  c10::SetAllocator(at::kCUDA, &device_memory, UINT8_MAX);
+  at::setHostAllocator(at::kCUDA, &pinned_memory, UINT8_MAX);
+}
+
+// As on CUDA, the old and the new block exist side by side for a moment.
+inline void resize_storage(c10::StorageImpl* storage, size_t size) {
+  TORCH_CHECK(storage->resizable(), "Trying to resize storage that is not resizable");
+  DeviceScope on(storage->device().index());
+  c10::DataPtr fresh = device_memory.allocate(size);
+  if (size && storage->data())
+    std::memcpy(fresh.get(), storage->data(), std::min(size, storage->nbytes()));
+  storage->set_data_ptr_noswap(std::move(fresh));
+  storage->set_nbytes(size);
+}
+
+}  // namespace gputwin

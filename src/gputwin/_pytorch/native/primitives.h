@@ -1,0 +1,98 @@
+// The operators that no CPU kernel can stand in for: making and copying device memory.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/TensorFactories.h>
+#include <ATen/ops/copy_native.h>
+#include <torch/library.h>
+
+#include "host_view.h"
+
+namespace gputwin {
+
+constexpr c10::DispatchKeySet kCudaKeys(c10::DispatchKey::CUDA);
+
+template <class Make>
+at::Tensor make_empty(std::optional<c10::Device> device, std::optional<bool> pinned, Make&& make) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  at::Context& context = at::globalContext();
+  context.lazyInitDevice(at::kCUDA);
+  DeviceScope on(device ? device->index() : -1);
+  at::Tensor result = make();
+  if (C10_UNLIKELY(context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory()))
+    at::native::fill_empty_deterministic_(result);
+  return result;
+}
+
+inline at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                        std::optional<at::Layout>, std::optional<c10::Device> device,
+                        std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
+  return make_empty(device, pinned, [&] {
+    return at::detail::empty_generic(size, &device_memory, kCudaKeys, c10::dtype_or_default(dtype), format);
+  });
+}
+
+inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                                std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                                std::optional<c10::Device> device, std::optional<bool> pinned) {
+  return make_empty(device, pinned, [&] {
+    return at::detail::empty_strided_generic(size, stride, &device_memory, kCudaKeys,
+                                             c10::dtype_or_default(dtype));
+  });
+}
+
+// Forward-mode AD's tensor of zeros, which has no memory.
+inline at::Tensor zero_tensor(c10::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                              std::optional<at::Layout>, std::optional<c10::Device> device,
+                              std::optional<bool>) {
+  c10::DataPtr nowhere(nullptr, gpu(usable(device ? device->index() : -1)));
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage({}, 0, std::move(nowhere)), kCudaKeys.add(c10::DispatchKey::ZeroTensor),
+      c10::scalarTypeToTypeMeta(c10::dtype_or_default(dtype)));
+  result.unsafeGetTensorImpl()->set_sizes_contiguous(size);
+  return result;
+}
+
+inline at::Tensor& set_empty(at::Tensor& self) {
+  DeviceScope on(self.device().index());
+  return self.set_(c10::Storage({}, 0, &device_memory, /*resizable=*/true), 0, {0}, {});
+}
+
+inline at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
+  if (self.is_same(source) || self._is_zerotensor() || source._is_zerotensor())
+    return at::native::copy_(self, source, non_blocking);
+  c10::Device to = self.device(), from = source.device();
+  DeviceScope on((from.is_cuda() ? from : to).index());
+  {
+    HostView view;
+    at::Tensor target = view.lend(self, true), values = view.lend(source, false);
+    OnHost scope;
+    at::native::copy_(target, values, false);
+  }
+  if (to == from || self.numel() == 0) return self;
+  if (to.is_cuda() && from.is_cuda()) {
+    ask("order_peer_copy", int{to.index()}, int{from.index()});
+  } else {
+    const c10::DataPtr& host = (to.is_cuda() ? source : self).storage().data_ptr();
+    ask("order_host_copy", int{current.device}, reinterpret_cast<uintptr_t>(host.get()),
+        from.is_cuda(), non_blocking);
+  }
+  return self;
+}
+
+inline void record_stream(at::Tensor& self, c10::Stream stream) {
+  TORCH_CHECK(stream.device_type() == at::kCUDA, "Expected a CUDA stream, but got ", stream);
+  device_memory.recordStream(self.storage().data_ptr(), stream);
+}
+
+inline void install_primitives() {
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, "gputwin", 0);
+  library.impl("empty.memory_format", TORCH_FN(empty));
+  library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
+  library.impl("set_", TORCH_FN(set_empty));
+  library.impl("copy_", TORCH_FN(copy));
+  library.impl("record_stream", TORCH_FN(record_stream));
+}
+
+}  // namespace gputwin

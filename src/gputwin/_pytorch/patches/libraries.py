@@ -1,0 +1,129 @@
+"""What torch exposes of CUDA's libraries: the runtime API, cuDNN, NVTX and the attention kernels."""
+
+import ctypes
+import enum
+import functools
+import itertools
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gputwin import cuda
+from gputwin._drivers.protocol import DriverError, error_string
+from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
+from gputwin._pytorch.kernels import attention_choice
+from gputwin._pytorch.patches.patcher import Patcher, module_of
+from gputwin._pytorch.toolkit import toolkit
+
+
+def apply(patcher: Patcher) -> None:
+    patcher.provide(_cudart=_cudart(), _nvtx=_nvtx(), _has_magma=True)
+    torch.cuda._cudart, torch.cuda.nvtx._nvtx = torch._C._cudart, torch._C._nvtx
+    torch.cuda.has_magma = True
+    _provide_cudnn(patcher)
+    patcher.provide(
+        _is_flash_attention_available=lambda: True,
+        _can_use_flash_attention=functools.partial(_can_use, attention_choice.FLASH),
+        _can_use_mem_efficient_attention=functools.partial(_can_use, attention_choice.EFFICIENT),
+        _can_use_cudnn_attention=functools.partial(_can_use, attention_choice.CUDNN),
+    )
+
+
+def _can_use(backend: int, params: Any, debug: bool) -> bool:
+    call = attention_choice.Call._make(getattr(params, f) for f in attention_choice.Call._fields)
+    return attention_choice.can_use(backend, call, debug)
+
+
+def _provide_cudnn(patcher: Patcher) -> None:
+    library = module_of(
+        "_cudnn",
+        is_cuda=True,
+        getVersionInt=lambda: toolkit().cudnn_number,
+        getRuntimeVersion=lambda: toolkit().cudnn,
+        getCompileVersion=lambda: toolkit().cudnn,
+        RNNMode=enum.IntEnum("RNNMode", "rnn_relu rnn_tanh lstm gru", start=0),
+    )
+    patcher.provide(
+        _cudnn=library, _has_cudnn=True, _get_cudnn_batch_norm_reserve_space_size=lambda *_: 0
+    )
+    limit = types.SimpleNamespace(value=10)
+    get, put = (lambda: limit.value), functools.partial(setattr, limit, "value")
+    patcher.provide_functions(get_cudnn_benchmark_limit=get, set_cudnn_benchmark_limit=put)
+
+    facade = torch.backends.cudnn  # An object with properties, in front of the module.
+    type(facade).benchmark_limit = torch.backends.ContextProp(get, put)
+    facade.m._cudnn = facade.rnn.m._cudnn = library
+    facade.m._init = lambda: True
+    vars(facade.m)["__cudnn_version"] = toolkit().cudnn_number
+
+
+class _Error(int):
+    """A `cudaError`."""
+
+    success: "_Error"
+
+    @property
+    def value(self) -> int:
+        return int(self)
+
+
+_Error.success = _Error(0)
+
+
+def _with_status(function: Callable[..., object]) -> Callable[..., _Error]:
+    def call(*arguments: int) -> _Error:
+        session = BRIDGE.session()
+        try:
+            function(session.driver, session.current_device(), *arguments)
+        except DriverError as error:
+            return _Error(error.error_code)
+        return _Error.success
+
+    return call
+
+
+def _create_stream(driver: Any, device: int, slot: int) -> None:
+    ctypes.c_void_p.from_address(slot).value = driver.stream_create(device, 0)
+
+
+def _cudart() -> types.ModuleType:
+    return module_of(
+        "_cudart",
+        cudaError=_Error,
+        cudaGetErrorString=error_string,
+        cudaMemGetInfo=with_torch_errors(cuda.mem_get_info),
+        cudaHostRegister=_with_status(
+            lambda driver, n, at, size, _: driver.host_register(n, at, size)
+        ),
+        cudaHostUnregister=_with_status(lambda driver, n, at: driver.host_unregister(n, at)),
+        cudaStreamCreate=_with_status(_create_stream),
+        cudaStreamDestroy=_with_status(lambda driver, n, stream: driver.stream_destroy(n, stream)),
+        # As on a GPU with no profiler attached, these succeed and do nothing.
+        cudaProfilerStart=lambda: _Error.success,
+        cudaProfilerStop=lambda: _Error.success,
+    )
+
+
+class _Depth(threading.local):
+    value = 0
+
+    def push(self, message: str) -> int:
+        self.value += 1
+        return self.value - 1
+
+    def pop(self) -> int:
+        if not self.value:
+            return -1
+        self.value -= 1
+        return self.value
+
+
+def _nvtx() -> types.ModuleType:
+    """No tool is listening, so ranges are only counted."""
+    depth, ids = _Depth(), itertools.count(1)
+    starts = dict.fromkeys(("rangeStartA", "deviceRangeStart"), lambda *_: next(ids))
+    ends = dict.fromkeys(("rangeEnd", "deviceRangeEnd", "markA"), lambda *_: None)
+    return module_of("_nvtx", rangePushA=depth.push, rangePop=depth.pop, **starts, **ends)

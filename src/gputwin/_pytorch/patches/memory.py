@@ -1,0 +1,94 @@
+"""The allocator's statistics, settings and pools."""
+
+import threading
+from typing import Any
+
+import torch
+
+from gputwin import cuda
+from gputwin._pytorch.backend import Backend
+from gputwin._pytorch.bridge import BRIDGE, unsupported
+from gputwin._pytorch.patches.patcher import Patcher
+from gputwin._runtime.allocator.blocks import PoolId
+from gputwin._runtime.runtime import RUNTIME
+
+
+class _MemPool:
+    _id: PoolId | None = None
+
+    def __init__(self, allocator: object, by_user: bool, use_on_oom: bool, no_split: bool) -> None:
+        if allocator is not None:
+            unsupported("custom CUDA allocators")()
+        self._device, session = torch.cuda.current_device(), BRIDGE.session()
+        self._allocator, self._runtime = session.allocator, RUNTIME
+        self._id = 0, next(session.pool_numbers)
+        self._allocator.create_pool(self._device, self._id, use_on_oom, no_split)
+
+    def __del__(self) -> None:
+        if self._id and self._runtime.initialized:
+            self._allocator.release_pool(self._device, self._id, empty=True)
+
+    @property
+    def id(self) -> PoolId:
+        assert self._id
+        return self._id
+
+    def use_count(self) -> int:
+        return self._allocator.pool_users(self._device, self.id)
+
+
+def apply(patcher: Patcher, backend: Backend) -> None:
+    patcher.provide_functions(
+        emptyCache=backend.empty_cache,
+        memoryStats=cuda.memory_stats_as_nested_dict,
+        resetPeakMemoryStats=backend.reset_peaks,
+        resetAccumulatedMemoryStats=backend.reset_accumulated,
+        hostMemoryStats=cuda.host_memory_stats_as_nested_dict,
+        resetPeakHostMemoryStats=backend.reset_pinned_peaks,
+        resetAccumulatedHostMemoryStats=backend.reset_pinned_accumulated,
+        setMemoryFraction=lambda share, device: BRIDGE.session().set_memory_fraction(device, share),
+        getMemoryFraction=cuda.get_per_process_memory_fraction,
+        memorySnapshot=_snapshot,
+        isHistoryEnabled=lambda: False,
+        getAllocatorBackend=lambda: "native",
+        cudaCachingAllocator_is_enabled=lambda: True,
+        cudaCachingAllocator_raw_alloc=lambda size, stream: cuda.caching_allocator_alloc(
+            size, None, stream
+        ),
+        cudaCachingAllocator_raw_delete=cuda.caching_allocator_delete,
+        beginAllocateToPool=lambda device, id: _allocator().begin_pool(device, id, lambda _: True),
+        beginAllocateCurrentThreadToPool=_begin_thread_to_pool,
+        beginAllocateCurrentStreamToPool=_begin_stream_to_pool,
+        endAllocateToPool=lambda device, id: _allocator().end_pool(device, id),
+        releasePool=lambda device, id: _allocator().release_pool(device, id),
+        ipc_collect=lambda: None,  # Nothing is ever shared.
+    )
+    patcher.provide(
+        _MemPool=_MemPool,
+        _host_emptyCache=backend.empty_pinned_cache,
+        _accelerator_getDeviceStats=lambda device: cuda.memory_stats_as_nested_dict(device),
+        _accelerator_setAllocatorSettings=RUNTIME.configure_allocator,
+        _accelerator_getAllocatorSettings=lambda: RUNTIME.settings.text,
+    )
+    patcher.rebase(torch.cuda.memory, "MemPool", _MemPool)
+
+
+def _allocator() -> Any:
+    return BRIDGE.session().allocator
+
+
+def _begin_thread_to_pool(device: int, id: PoolId) -> None:
+    thread = threading.get_ident()
+    _allocator().begin_pool(device, id, lambda stream: threading.get_ident() == thread)
+
+
+def _begin_stream_to_pool(device: int, id: PoolId) -> None:
+    handle = BRIDGE.session().current_stream(device).handle
+    _allocator().begin_pool(device, id, lambda stream: stream == handle)
+
+
+def _snapshot(pool: tuple[int, ...] | None) -> dict[str, Any]:
+    segments = cuda.memory_snapshot()
+    if pool and pool[:2] != (0, 0):
+        segments = [segment for segment in segments if segment["segment_pool_id"] == pool[:2]]
+    return {"segments": segments, "device_traces": [[] for _ in range(cuda.device_count())]}

@@ -1,0 +1,41 @@
+"""Storages and the legacy tensor types, whose CUDA branches are compiled into torch."""
+
+from typing import Any
+
+import torch
+
+from gputwin._pytorch.bridge import BRIDGE, unsupported
+from gputwin._pytorch.patches.patcher import Patcher
+
+_Base = torch._C.StorageBase
+
+
+def apply(patcher: Patcher) -> None:
+    torch.UntypedStorage.__new__ = staticmethod(_new)
+    torch.UntypedStorage.resize_ = _resize
+    torch.UntypedStorage._share_cuda_ = unsupported("sending CUDA tensors to other processes")
+    if not torch._C._has_cuda:
+        for legacy in [kind for kind in torch._tensor_classes if kind.is_cuda]:
+            BRIDGE.native.enable_legacy_type(legacy)
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return _Base.__new__(cls, *args, **kwargs)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if len(args) > 1 or "allocator" in kwargs:
+            raise TypeError("a CUDA storage takes a size or a sequence of bytes, and a device")
+        given = args[0] if args else kwargs.get("size", kwargs.get("sequence", 0))
+        if hasattr(given, "__index__"):
+            return torch.empty(given, dtype=torch.uint8, device=device).untyped_storage()
+        return torch.tensor(list(given), dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _resize(self: Any, size: int) -> Any:
+    if self.device.type != "cuda":
+        return _Base.resize_(self, size)
+    if size < 0:
+        raise RuntimeError(f"Requested storage size ({size}) cannot be represented as a size_t")
+    BRIDGE.native.resize_storage(self, size)
+    return self

@@ -1,0 +1,108 @@
+"""`torch.cuda.Stream` and `Event`, on PyTorch's generic classes, which call the bridge."""
+
+import sys
+from typing import Any
+
+import torch
+
+from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
+from gputwin._pytorch.patches.patcher import Patcher
+from gputwin._runtime.streams import Stream
+
+_CUDA = 1  # c10::DeviceType::CUDA
+
+
+class _CudaStreamBase(torch.Stream):  # type: ignore[misc]
+    @with_torch_errors
+    def __new__(
+        cls,
+        priority: int = 0,
+        stream_id: int = 0,
+        device_index: int = 0,
+        device_type: int = 0,
+        stream_ptr: int | None = None,
+    ) -> Any:
+        if not device_type:
+            device_index, session = torch.cuda.current_device(), BRIDGE.session()
+            if stream_ptr is None:
+                stream_id = session.streams.from_pool(device_index, priority).id
+            else:
+                stream_id = session.stream(device_index, stream_ptr).id
+        return super().__new__(
+            cls, stream_id=stream_id, device_index=device_index, device_type=_CUDA
+        )
+
+    @property
+    def cuda_stream(self) -> int:
+        return _stream(self).handle
+
+    @property
+    @with_torch_errors
+    def priority(self) -> int:
+        return _stream(self).priority
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return BRIDGE.session().streams.priority_range(torch.cuda.current_device())
+
+
+class _CudaEventBase(torch.Event):  # type: ignore[misc]
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Any:
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    @property
+    def cuda_event(self) -> int:
+        return int(self.event_id)
+
+    @property
+    def device(self) -> Any:
+        return super().device if self.event_id else None
+
+    ipc_handle = from_ipc_handle = unsupported("sharing events between processes")
+
+
+def apply(patcher: Patcher) -> None:
+    patcher.provide(_CudaStreamBase=_CudaStreamBase, _CudaEventBase=_CudaEventBase)
+    module = torch.cuda.streams
+    patcher.rebase(module, "ExternalStream", patcher.rebase(module, "Stream", _CudaStreamBase))
+    patcher.rebase(module, "Event", _CudaEventBase)
+    if dynamo := sys.modules.get("torch._dynamo.device_interface"):
+        dynamo.CudaInterface.Stream, dynamo.CudaInterface.Event = module.Stream, module.Event
+    patcher.provide_functions(
+        getCurrentStream=lambda device: _fields(_current(device)),
+        getCurrentRawStream=lambda device: _current(device).handle,
+        getDefaultStream=lambda device: _fields(BRIDGE.session().stream(_index(device), 0)),
+        getStreamFromExternal=lambda handle, device: _fields(
+            BRIDGE.session().stream(device, handle)
+        ),
+        setStream=_set_stream,
+        sleep=lambda cycles: _current(torch.cuda.current_device()).sleep(cycles),
+        isCurrentStreamCapturing=lambda: False,
+    )
+
+
+def _stream(stream: Any) -> Stream:
+    return BRIDGE.session().stream(stream.device_index, stream.stream_id)
+
+
+def _index(device: int) -> int:
+    return BRIDGE.session().current_device() if device == -1 else device
+
+
+def _current(device: int) -> Stream:
+    return BRIDGE.session().current_stream(_index(device))
+
+
+def _fields(stream: Stream) -> tuple[int, int, int]:
+    return stream.id, stream.device, _CUDA
+
+
+def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
+    session = BRIDGE.session()
+    session.set_stream(session.stream(device_index, stream_id))

@@ -1,0 +1,66 @@
+"""Features that the virtual GPU does not have. Each says so, and none reaches a real driver."""
+
+from typing import Any
+
+import torch
+
+from gputwin._pytorch.bridge import unsupported
+from gputwin._pytorch.patches.patcher import Patcher
+
+_FEATURES = {
+    "CUDA graphs": (
+        "_graph_pool_handle",
+        "_cuda_getCheckpointState",
+        "_cuda_setCheckpointPoolState",
+    ),
+    "memory history": (
+        *("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"),
+        *(
+            "_cuda_setMemoryMetadata",
+            "_cuda_getMemoryMetadata",
+            "_cuda_attach_out_of_memory_observer",
+        ),
+    ),
+    "custom CUDA allocators": (
+        *("_cuda_customAllocator", "_cuda_changeCurrentAllocator", "_cuda_getAllocator"),
+        *("_cuda_cudaCachingAllocator_enable", "_cuda_cudaHostAllocator"),
+    ),
+    "handles of cuBLAS or cuSOLVER": ("_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle"),
+    "kernels compiled from CUDA source": ("_cuda_jiterator_compile_and_launch_kernel",),
+    "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
+    "DataParallel and torch.cuda.comm": (
+        *("_broadcast", "_broadcast_out", "_broadcast_coalesced"),
+        *("_scatter", "_scatter_out", "_gather", "_gather_out"),
+    ),
+    "NCCL": (
+        *("_nccl_all_gather", "_nccl_all_reduce", "_nccl_broadcast", "_nccl_init_rank"),
+        *("_nccl_reduce", "_nccl_reduce_scatter", "_nccl_unique_id"),
+    ),
+}
+
+
+class _CUDAGraph:
+    __new__: Any = unsupported("CUDA graphs")
+
+
+def apply(patcher: Patcher) -> None:
+    patcher.provide_functions(
+        tunableop_is_enabled=lambda: False, clearCublasWorkspaces=lambda: None
+    )
+    patcher.provide(_CUDAGraph=_CUDAGraph)
+    patcher.rebase(torch.cuda.graphs, "CUDAGraph", _CUDAGraph)
+    for feature, names in _FEATURES.items():
+        patcher.provide(**{name: unsupported(feature) for name in names})
+    for name, member in list(vars(torch._C).items()):
+        if (
+            name.startswith("_cuda_")
+            and name not in patcher.provided
+            and not isinstance(member, type)
+        ):
+            patcher.provide(**{name: unsupported(f"torch._C.{name}")})
+    for name in "temperature", "power_draw", "clock_rate":
+        patcher.replace(torch.cuda, name, unsupported(f"torch.cuda.{name}()"))
+    patcher.replace(torch.cuda, "_compile_kernel", unsupported("kernels compiled from CUDA source"))
+    if torch.distributed.is_available():
+        patcher.replace(torch.distributed.distributed_c10d, "is_nccl_available", lambda: False)
+        torch.distributed.distributed_c10d._NCCL_AVAILABLE = False

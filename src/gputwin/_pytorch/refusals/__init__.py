@@ -1,0 +1,5 @@
+"""What CUDA refuses and the CPU accepts, with PyTorch's error types and texts."""
+
+from gputwin._pytorch.refusals import determinism, limits
+
+__all__ = ["determinism", "limits"]

@@ -1,0 +1,140 @@
+"""Deciding how each of CUDA's kernels is stood in for. `native/operator.h` carries that out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gputwin._pytorch import kernels, refusals  # noqa: F401  # Importing them fills the rules.
+from gputwin._pytorch.bridge import BRIDGE, unsupported
+from gputwin._pytorch.catalog import KEYS, Entry
+from gputwin._pytorch.refusals import devices
+from gputwin._pytorch.rules import RULES, Rule
+
+# `native/primitives.h` has these.
+_PRIMITIVES = {
+    "empty.memory_format",
+    "empty_strided",
+    "_efficientzerotensor",
+    "set_",
+    "copy_",
+    "record_stream",
+}
+
+# The CPU's kernels for these only rearrange metadata, use the storage's own allocator, or call
+# other operators. They work on the device's tensors as they are.
+_DIRECT = {
+    *("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+    *("resize_", "is_set_to", "_nested_view_from_buffer", "relu", "relu_", "zero_", "isnan"),
+    *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
+}
+
+# CUDA's kernels for these are faster forms of a generic one, which allocates the same results.
+_COMPOSITE = "_foreach_", "split_with_sizes_copy.out", "_chunk_cat", "_grouped_mm"
+
+# Whether these wait for the device depends on their arguments, or on a kernel that they call.
+_NEED_NOT_WAIT = "index.", "_ctc_loss", "linalg_lstsq", "repeat_interleave."
+
+
+def register(entries: list[Entry]) -> None:
+    missing = json.loads(Path(__file__).with_name("missing_dtypes.json").read_bytes())
+    specs = [
+        _dense(entry, missing.get(entry.signature, {})) if key == "CUDA" else _other(entry, key)
+        for entry in entries
+        for key in entry.keys
+        if key != "CUDA" or entry.name not in _PRIMITIVES
+    ]
+    listed = {(f"aten::{entry.name}", key) for entry in entries for key in entry.keys}
+    for key in KEYS:
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
+            if (
+                name,
+                key,
+            ) not in listed and f"{name.replace('::', '/')}/{key}" not in torch.library._impls:
+                specs.append(_unlisted(name, key))
+    BRIDGE.native.register_operators(specs)
+    BRIDGE.native.register_primitives()
+
+
+def _dense(entry: Entry, missing: dict[str, list[str]]) -> Any:
+    native, rule = BRIDGE.native, RULES.lookup(entry.name)
+    name = f"aten::{entry.name}"
+    if rule.kernel and rule.on_device:
+        route = native.Route.PYTHON
+    elif entry.name in _DIRECT:
+        route = native.Route.DIRECT
+    elif entry.delegate or entry.name.startswith(_COMPOSITE):
+        route = native.Route.COMPOSITE
+    elif rule.kernel or _has_kernel(name, "CPU"):
+        route = native.Route.HOST
+    else:
+        return _refusal(name, "CUDA", f"the operator {name}")
+    spec = native.Spec(name, "CUDA", route, _mixing(entry, route))
+    spec.waits = entry.waits and not entry.name.startswith(_NEED_NOT_WAIT)
+    if entry.delegate:
+        spec.delegate = f"aten::{entry.delegate}"
+    if missing:
+        spec.missing = [
+            ([getattr(torch, dtype) for dtype in dtypes.split(",")], _lack(kernel))
+            for kernel, cases in missing.items()
+            for dtypes in cases
+        ]
+    _apply(rule, spec)
+    return spec
+
+
+def _apply(rule: Rule, spec: Any) -> None:
+    when = BRIDGE.native.When
+    if rule.kernel:
+        spec.kernel, spec.kernel_when = rule.kernel, getattr(when, rule.kernel_when)
+    if rule.checks:
+        spec.checks = [(getattr(when, moment), check) for moment, check in rule.checks]
+    if rule.widened:
+        spec.widened = rule.widened
+
+
+def _lack(kernel: str) -> str:
+    name, _, dtype = kernel.rpartition(":")
+    return f"\"{name}\" not implemented for '{dtype}'"
+
+
+def _mixing(entry: Entry, route: Any) -> Any:
+    native = BRIDGE.native
+    if entry.same_device or devices.has_own_rule(entry.name):
+        return native.Mixing.ASK
+    # On the device's tensors, PyTorch's own checks are at work.
+    unchecked = route in (native.Route.COMPOSITE, native.Route.DIRECT)
+    return native.Mixing.ANY if unchecked else native.Mixing.SCALARS
+
+
+def _other(entry: Entry, key: str) -> Any:
+    name = f"aten::{entry.name}"
+    if key == "QuantizedCUDA":
+        return _refusal(name, key, "quantized tensors")
+    if not _has_kernel(name, key.replace("CUDA", "CPU")):
+        return _refusal(name, key, f"the operator {name} for {key}")
+    route = BRIDGE.native.Route.HOST
+    return BRIDGE.native.Spec(name, key, route, _mixing(entry, route))
+
+
+def _unlisted(name: str, key: str) -> Any:
+    """A compiled CUDA kernel from outside the main list. It must never run."""
+    if name.startswith(("c10d", "_c10d", "symm_mem")):
+        return _refusal(name, key, "collectives on CUDA tensors")
+    if key == "QuantizedCUDA" or not _has_kernel(name, key.replace("CUDA", "CPU")):
+        return _refusal(name, key, f"the compiled CUDA kernel of {name}")
+    return BRIDGE.native.Spec(name, key, BRIDGE.native.Route.HOST, BRIDGE.native.Mixing.SCALARS)
+
+
+def _refusal(name: str, key: str, feature: str) -> Any:
+    spec = BRIDGE.native.Spec(name, key, BRIDGE.native.Route.PYTHON, BRIDGE.native.Mixing.ANY)
+    spec.kernel = unsupported(feature)
+    return spec
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(name) and (
+        has(name, key) or has(name, "CompositeExplicitAutograd")
+    )
