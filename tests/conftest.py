@@ -2,7 +2,7 @@ import pytest
 
 from gputwin._drivers.virtual.driver import VirtualDriver
 from gputwin._drivers.virtual.machine import Machine
-from gputwin._runtime.runtime import Runtime
+from gputwin._runtime.runtime import RUNTIME, Runtime
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +22,10 @@ def make_runtime(monkeypatch):
         return runtime
 
     return make
+
+
+@pytest.fixture
+def fresh(make_runtime, monkeypatch):
+    """Makes `gputwin.cuda` start afresh, with two GPUs of 1 GiB."""
+    for name, value in vars(make_runtime(gpus=2)).items():
+        monkeypatch.setattr(RUNTIME, name, value)

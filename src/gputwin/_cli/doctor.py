@@ -44,4 +44,5 @@ def _installation() -> str:
     from gputwin._runtime.allocator.gate import COMPILED
 
     allocator = "compiled" if COMPILED else "interpreted (reinstall with a C compiler for speed)"
-    return f"{__version__} on Python {platform.python_version()} ({sys.executable}), allocator {allocator}"
+    python = f"Python {platform.python_version()} ({sys.executable})"
+    return f"{__version__} on {python}, allocator {allocator}"

@@ -8,6 +8,7 @@ from gputwin._pytorch.bridge import BRIDGE, caveat, translate
 from gputwin._pytorch.kernels import attention_choice
 from gputwin._pytorch.refusals import devices, failures
 from gputwin._pytorch.toolkit import toolkit
+from gputwin._runtime.allocator.caching import CachingAllocator
 from gputwin._runtime.runtime import RUNTIME, Session
 from gputwin._runtime.streams import Event, Stream
 
@@ -131,10 +132,10 @@ class Backend:
         BRIDGE.session().allocator.empty_cache()
 
     def reset_peaks(self, device: int) -> None:
-        BRIDGE.session().allocator.reset_peaks(_with_statistics(device))
+        _with_statistics(device).reset_peaks(device)
 
     def reset_accumulated(self, device: int) -> None:
-        BRIDGE.session().allocator.reset_accumulated(_with_statistics(device))
+        _with_statistics(device).reset_accumulated(device)
 
     def empty_pinned_cache(self) -> None:
         if RUNTIME.initialized:
@@ -161,7 +162,8 @@ class Backend:
         caveat("Random numbers follow the seed, but are not the ones that a real GPU draws")
 
 
-def _with_statistics(device: int) -> int:
+def _with_statistics(device: int) -> CachingAllocator:
     if not RUNTIME.initialized:
         raise RuntimeError("Invalid device argument ")
-    return BRIDGE.session().with_statistics(device)
+    BRIDGE.session().with_statistics(device)
+    return BRIDGE.session().allocator

@@ -1,5 +1,6 @@
 """What the parts of the bridge share: the compiled module, the card, and the runtime's session."""
 
+import atexit
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -39,8 +40,15 @@ class Bridge:
             self.start_driver()
             self.native.connect(session.allocator, list(map(state_address, session.generators)))
             session.allocator.fetch_freed = self.native.hand_over_freed
+            atexit.register(self._quiesce, session)
             self._connected = True
         return session
+
+    def _quiesce(self, session: Session) -> None:
+        if RUNTIME.initialized and self.native.autograd_has_started():
+            with torch._C._DisableTorchDispatch():
+                for device in filter(session.driver.has_context, range(session.device_count)):
+                    self.native.drain_autograd_thread(device)
 
 
 BRIDGE = Bridge()

@@ -33,6 +33,9 @@ _DIRECT = {
 # CUDA's kernels for these are faster forms of a generic one, which allocates the same results.
 _COMPOSITE = "_foreach_", "split_with_sizes_copy.out", "_chunk_cat", "_grouped_mm"
 
+# These generic kernels call a CUDA one through a pointer, where the wheel has it.
+_HIDDEN = "ldexp.Tensor", "ldexp.out", "ldexp_"
+
 # Whether these wait for the device depends on their arguments, or on a kernel that they call.
 _NEED_NOT_WAIT = "index.", "_ctc_loss", "linalg_lstsq", "repeat_interleave."
 
@@ -45,6 +48,7 @@ def register(entries: list[Entry]) -> None:
         for key in entry.keys
         if key != "CUDA" or entry.name not in _PRIMITIVES
     ]
+    specs += [_on_host(f"aten::{name}", "CUDA") for name in _HIDDEN]
     listed = {(f"aten::{entry.name}", key) for entry in entries for key in entry.keys}
     for key in KEYS:
         for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
@@ -124,6 +128,10 @@ def _unlisted(name: str, key: str) -> Any:
         return _refusal(name, key, "collectives on CUDA tensors")
     if key == "QuantizedCUDA" or not _has_kernel(name, key.replace("CUDA", "CPU")):
         return _refusal(name, key, f"the compiled CUDA kernel of {name}")
+    return _on_host(name, key)
+
+
+def _on_host(name: str, key: str) -> Any:
     return BRIDGE.native.Spec(name, key, BRIDGE.native.Route.HOST, BRIDGE.native.Mixing.SCALARS)
 
 
@@ -135,6 +143,6 @@ def _refusal(name: str, key: str, feature: str) -> Any:
 
 def _has_kernel(name: str, key: str) -> bool:
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return torch._C._dispatch_has_kernel(name) and (
+    return bool(torch._C._dispatch_has_kernel(name)) and (
         has(name, key) or has(name, "CompositeExplicitAutograd")
     )

@@ -46,7 +46,7 @@ _NO_RULE = Rule()
 def kernel(*names: str, when: When = "ALWAYS", on_device: bool = False) -> Callable[[F], F]:
     """Stand in for a CUDA kernel. The function gets host aliases, unless it is `on_device`.
 
-    What it returns is copied to the device with its strides; its temporaries cost the device nothing.
+    What it returns is copied to the device, strides and all. Its temporaries stay on the host.
     """
 
     def register(function: F) -> F:

@@ -5,7 +5,7 @@ others take positions before heads, and with cumulative lengths, all sequences e
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,9 +33,9 @@ def _like(model: Tensor, values: Tensor) -> Tensor:
     return result.copy_(values)
 
 
-def _spans(count: int, starts: Tensor | None) -> list[Any]:
+def _spans(starts: Tensor | None) -> list[Any]:
     if starts is None:
-        return [slice(None)] * count
+        return [slice(None)]
     return list(itertools.starmap(slice, itertools.pairwise(starts.tolist())))
 
 
@@ -43,15 +43,10 @@ class _Sequences:
     """Tensors of (batch, position, head, feature), as one problem or as one for each sequence."""
 
     def __init__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        starts: Tensor | None,
-        key_starts: Tensor | None,
+        self, tensors: Sequence[Tensor], starts: Tensor | None, key_starts: Tensor | None
     ) -> None:
-        self.tensors = query, key, value
-        self.spans = list(zip(_spans(1, starts), _spans(1, key_starts), strict=True))
+        self.tensors = tensors
+        self.spans = list(zip(_spans(starts), _spans(key_starts), strict=True))
 
     def problems(
         self,
@@ -121,7 +116,7 @@ def _flash(
         unsupported("flash attention's debug mask, ALiBi slopes and paged keys")()
     seed, batch = (
         _new_seed(query, dropout),
-        _Sequences(*_batched(starts, query, key, value), starts, key_starts),
+        _Sequences(_batched(starts, query, key, value), starts, key_starts),
     )
     problems = batch.problems(
         None, False, (left, 0 if causal else right), scale, dropout, int(seed)
@@ -149,7 +144,7 @@ def _flash_backward(
     starts, key_starts, _, _, dropout, causal, state, _, scale, left, right = rest
     starts, key_starts = (None if t is None or not t.numel() else t for t in (starts, key_starts))
     grad, out, log_sums, *inputs = _batched(starts, grad, out, log_sums, query, key, value)
-    batch, seed = _Sequences(*inputs, starts, key_starts), int(state.view(torch.int64)[0])
+    batch, seed = _Sequences(inputs, starts, key_starts), int(state.view(torch.int64)[0])
     problems = batch.problems(None, False, (left, 0 if causal else right), scale, dropout, seed)
     grads = _gradients(
         problems, batch.spans, grad, out, [log_sums[..., rows] for rows, _ in batch.spans]
@@ -193,7 +188,7 @@ def _efficient(
     )
     if used is not None:
         unsupported("memory-efficient attention with `seqlen_k`")()
-    seed, batch = _new_seed(query, dropout), _Sequences(query, key, value, starts, key_starts)
+    seed, batch = _new_seed(query, dropout), _Sequences((query, key, value), starts, key_starts)
     problems = batch.problems(
         bias, mask_type == 1, _window(mask_type, window), scale, dropout, int(seed)
     )
@@ -232,7 +227,7 @@ def _efficient_backward(
         window,
         _,
     ) = rest
-    batch = _Sequences(query, key, value, starts, key_starts)
+    batch = _Sequences((query, key, value), starts, key_starts)
     problems = batch.problems(
         bias, mask_type == 1, _window(mask_type, window), scale, dropout, int(seed)
     )

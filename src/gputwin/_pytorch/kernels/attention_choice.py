@@ -1,4 +1,4 @@
-"""Which attention kernel the card would use. The choice decides what is saved, so it shapes memory."""
+"""Which attention kernel the card would use. That decides what is saved, and so the memory."""
 
 import functools
 import os
@@ -114,7 +114,7 @@ def _cudnn(call: Call) -> Iterator[str]:
         not _trains(call) or sizes in ((192, 128), (256, 256))
     )
     if any(size % 8 or size > (256 if roomy else 128) for size in sizes):
-        yield "The last dimension of the inputs must be a multiple of 8, and within the card's limit."
+        yield "The inputs' last dimension must be a multiple of 8, within the card's limit."
     if key.shape[2] == 1 or (call.dropout and query.shape[2] == 1):
         yield "A sequence is too short."
 

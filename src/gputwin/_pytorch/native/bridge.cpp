@@ -15,6 +15,7 @@
 #include "host_watch.h"
 // clang-format on
 
+#include <ATen/ops/empty.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -26,6 +27,15 @@ struct EngineProbe : torch::autograd::Engine {
     return get_default_engine().*(&EngineProbe::thread_pool_shared_) != nullptr;
   }
 };
+
+// A device's autograd thread may still be dropping tensors when `backward()` has returned. If it
+// asks for the GIL while Python shuts down, the process aborts. This waits for it to be through.
+void drain_autograd_thread(int device) {
+  py::gil_scoped_release released;
+  c10::InferenceMode normal(false);
+  at::Tensor leaf = at::empty({0}, gpu(device)).requires_grad_();
+  leaf.backward(leaf.detach());
+}
 
 // Replacing the CUDA wheel's kernels is the point, so PyTorch's warning about it is dropped.
 struct Silence : c10::WarningHandler {
@@ -58,6 +68,7 @@ void register_primitives() {
 PYBIND11_MODULE(gputwin_bridge, module) {
   using namespace gputwin;
   module.def("autograd_has_started", &EngineProbe::started);
+  module.def("drain_autograd_thread", &drain_autograd_thread);
   module.def("install", &install);
   module.def("register_operators", &register_operators);
   module.def("register_primitives", &register_primitives);
@@ -70,6 +81,9 @@ PYBIND11_MODULE(gputwin_bridge, module) {
   module.def("note_driver_started", &watch_for_forks);
   module.def("init_aten", [] { at::globalContext().lazyInitDevice(at::kCUDA); });
   module.def("hand_over_freed", &hand_over_freed);
+  module.def("event_at", [](uintptr_t id) {
+    return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(id));
+  });
   module.def("default_generator", &default_generator);
   module.def("host_generator", [] { return host_generator(std::nullopt); });
   module.def("resize_storage", [](at::Storage storage, size_t size) {

@@ -5,7 +5,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <unordered_map>
+#include <set>
 
 #include "generator.h"
 #include "widening.h"
@@ -83,7 +83,8 @@ class Operator final : public c10::OperatorKernel {
     for (const c10::Argument& argument : handle.schema().arguments()) {
       c10::TypePtr type = argument.real_type();
       if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-      slots_.push_back({type->kind(), is_written(argument), argument.is_out()});
+      static const std::set<std::string> operands{"self", "other", "min", "max", "exponent", "x", "n"};
+      slots_.push_back({type->kind(), is_written(argument), argument.is_out(), operands.contains(argument.name())});
     }
     if (!spec_.delegate.empty())
       delegate_ = c10::Dispatcher::singleton().findSchema(parse_name(spec_.delegate));
@@ -119,6 +120,7 @@ class Operator final : public c10::OperatorKernel {
   struct Slot {
     c10::TypeKind kind;
     bool written, out;
+    bool promotes;  // As a number, it has a say in the result's dtype.
   };
 
   static inline thread_local const c10::OperatorHandle* vouched_for = nullptr;
@@ -204,22 +206,28 @@ class Operator final : public c10::OperatorKernel {
 
   void check_dtypes(Arguments arguments) const {
     c10::SmallVector<at::ScalarType, 4> types;
-    bool exempt = false, fractional = false;
+    int number_kind = 0;
+    auto kind_of = [](at::ScalarType type) {
+      return (type != at::kBool) + !c10::isIntegralType(type, true) + c10::isComplexType(type);
+    };
     for (size_t i = 0; i < arguments.size(); ++i) {
-      if (slots_[i].out) continue;
-      exempt |= slots_[i].kind == c10::TypeKind::ScalarTypeType && !arguments[i].isNone();
+      if (slots_[i].out || arguments[i].isNone()) continue;
+      if (slots_[i].kind == c10::TypeKind::ScalarTypeType) return;
+      if (slots_[i].promotes && arguments[i].isScalar())
+        number_kind = std::max(number_kind, kind_of(arguments[i].toScalar().type()));
+      bool empty = false;
       for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-        exempt |= tensor.numel() == 0;  // Kernels return early, before they look at the dtype.
+        empty |= tensor.numel() == 0;
         if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-          fractional |= !c10::isIntegralType(tensor.scalar_type(), true);
-          exempt |= !types.empty() && types[0] == at::kBool && tensor.scalar_type() != at::kBool;
+          number_kind = std::max(number_kind, kind_of(tensor.scalar_type()));
         } else if (std::find(types.begin(), types.end(), tensor.scalar_type()) == types.end()) {
           types.push_back(tensor.scalar_type());
         }
       });
+      if (empty) return;  // So do kernels, before they look at the dtype.
     }
     // A Python number may promote the tensor to a type that has a kernel.
-    if (exempt || types.empty() || (fractional && c10::isIntegralType(types[0], true))) return;
+    if (types.empty() || number_kind > kind_of(types[0])) return;
     for (const auto& [lacking, text] : spec_.missing)
       TORCH_CHECK_NOT_IMPLEMENTED(c10::ArrayRef(lacking) != c10::ArrayRef<at::ScalarType>(types), text);
   }

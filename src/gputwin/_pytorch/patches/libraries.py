@@ -1,4 +1,4 @@
-"""What torch exposes of CUDA's libraries: the runtime API, cuDNN, NVTX and the attention kernels."""
+"""What torch exposes of CUDA's libraries: the runtime API, cuDNN, NVTX and attention."""
 
 import ctypes
 import enum

@@ -1,13 +1,14 @@
 """`torch.cuda.Stream` and `Event`, on PyTorch's generic classes, which call the bridge."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
 from gputwin._pytorch.patches.patcher import Patcher
-from gputwin._runtime.streams import Stream
+from gputwin._runtime.runtime import RUNTIME
+from gputwin._runtime.streams import Event, Stream
 
 _CUDA = 1  # c10::DeviceType::CUDA
 
@@ -54,7 +55,18 @@ class _CudaEventBase(torch.Event):  # type: ignore[misc]
         interprocess: bool = False,
         external: bool = False,
     ) -> Any:
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        event = super().__new__(cls, "cuda", enable_timing=enable_timing)
+        event._timing = enable_timing
+        return event
+
+    def elapsed_time(self, end_event: "_CudaEventBase") -> float:
+        """The generic method turns subclasses away."""
+        return self._in_runtime().elapsed_time(end_event._in_runtime())
+
+    def _in_runtime(self) -> Event:
+        if not self.event_id:
+            return Event(RUNTIME.driver, self._timing)
+        return cast(Event, BRIDGE.native.event_at(self.event_id))
 
     @property
     def cuda_event(self) -> int:

@@ -15,11 +15,15 @@ _ASK = (
 
 
 def _alert(name: str) -> None:
-    start = f"{name} does not have a deterministic implementation, but you set 'torch.use_deterministic_algorithms(True"
+    start = (
+        f"{name} does not have a deterministic implementation, but you set "
+        "'torch.use_deterministic_algorithms(True"
+    )
     if not torch.is_deterministic_algorithms_warn_only_enabled():
         raise RuntimeError(
             f"{start})'. You can turn off determinism just for this operation, or you can use the "
-            f"'warn_only=True' option, if that's acceptable for your application. You can also {_ASK}"
+            "'warn_only=True' option, if that's acceptable for your application. "
+            f"You can also {_ASK}"
         )
     warnings.warn(f"{start}, warn_only=True)'. You can {_ASK}", stacklevel=3)
 

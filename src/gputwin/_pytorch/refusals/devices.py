@@ -62,7 +62,8 @@ def _check_in_wrapper(entry: Entry, key: str, operands: Operands) -> None:
         require(
             tensor.device == common,
             f"Expected all tensors to be on the same device, but got {name} is on {tensor.device}, "
-            f"different from other tensors on {common} (when checking argument in method {wrapper})",
+            f"different from other tensors on {common} "
+            f"(when checking argument in method {wrapper})",
         )
 
 
@@ -109,7 +110,8 @@ def _masked_fill(operands: Operands) -> None:
     )
     require(
         target == mask,
-        f"expected self and mask to be on the same device, but got mask on {mask} and self on {target}",
+        "expected self and mask to be on the same device, but got "
+        f"mask on {mask} and self on {target}",
     )
 
 

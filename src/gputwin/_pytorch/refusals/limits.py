@@ -30,7 +30,8 @@ def _scaled_mm(left: Tensor, right: Tensor, *rest: object) -> None:
     (rows, inner), (_, columns) = left.shape, right.shape
     require(
         inner % 16 == 0,
-        f"Expected trailing dimension of mat1 to be divisible by 16 but got mat1 shape: ({rows}x{inner}).",
+        "Expected trailing dimension of mat1 to be divisible by 16 but got "
+        f"mat1 shape: ({rows}x{inner}).",
     )
     require(columns % 16 == 0, f"mat2 shape ({inner}x{columns}) must be divisible by 16")
     require(

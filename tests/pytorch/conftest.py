@@ -1,0 +1,47 @@
+import gc
+
+import pytest
+from support import assert_books_balance
+
+import gputwin
+
+gputwin.activate("h100", gpus=2, memory="4GiB")
+
+import torch  # noqa: E402
+
+from gputwin._pytorch.bridge import BRIDGE  # noqa: E402
+from gputwin._runtime.runtime import RUNTIME  # noqa: E402
+
+
+def check_books():
+    for device in range(2):
+        segments = [s for s in torch.cuda.memory_snapshot() if s["device"] == device]
+        assert_books_balance(segments, torch.cuda.memory_stats_as_nested_dict(device))
+
+
+@pytest.fixture(autouse=True)
+def _orderly_device():
+    torch.cuda.init()
+    torch.manual_seed(0)
+    yield
+    for device in range(2):
+        torch.cuda.synchronize(device)
+    check_books()
+    RUNTIME.record.forget_caveats()
+
+
+@pytest.fixture
+def empty_device():
+    """The bytes that are allocated, with garbage and the cache gone."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    yield torch.cuda.memory_allocated()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.fixture
+def capability(monkeypatch):
+    """Makes the kernels take the card for another generation's."""
+    return lambda *version: monkeypatch.setattr(
+        BRIDGE, "card", BRIDGE.card._replace(capability=version)
+    )

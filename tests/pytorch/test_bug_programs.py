@@ -1,0 +1,16 @@
+import json
+import re
+
+import pytest
+from support import DATA, gputwin
+
+CASES = json.loads((DATA / "bugs/cases.json").read_text())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_a_gpu_only_bug_fails_and_its_fix_passes(case):
+    command = "run", "--gpus", case["gpus"], DATA / "bugs" / f"{case['name']}.py"
+    fixed, broken = gputwin(*command, "fixed"), gputwin(*command)
+    assert fixed.returncode == 0, fixed.stderr
+    assert broken.returncode == 1
+    assert re.search(case["expect"]["match"], broken.stderr)

@@ -1,0 +1,175 @@
+"""Whatever strikes during an allocation, the process lives and the books stay exact.
+
+The `_orderly_device` fixture checks the books after each of these.
+"""
+
+import gc
+import os
+import queue
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import gputwin, output, script
+
+import gputwin as package
+
+MIB = 2**20
+
+
+def limit_to(size):
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x[:, None] * x",
+        "torch.arange(2 * 10**7, device='cuda')",
+        "torch.empty(0).cuda().resize_(2 * 10**7)",
+        "x[None].index_select(0, torch.zeros(4096, dtype=torch.long, device='cuda'))",
+        "torch.arange(10**12, device='cuda')",
+    ],
+)
+def test_running_out_of_memory_going_forward_leaves_nothing_behind(code, empty_device):
+    x = torch.ones(8192, device="cuda")
+    limit_to(32 * MIB)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        eval(code, {"torch": torch, "x": x})
+    assert (x + 1).sum() == 16384
+    del x
+    gc.collect()
+    assert torch.cuda.memory_allocated() == empty_device
+
+
+def test_running_out_of_memory_going_backward_can_be_retried(empty_device):
+    x = torch.ones(4 * MIB, device="cuda", requires_grad=True)
+    loss = x.sin().sum()
+    limit_to(2 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        loss.backward(retain_graph=True)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    loss.backward()
+    assert x.grad[0].item() == pytest.approx(0.5403, abs=1e-4)
+    del x, loss
+    gc.collect()
+    assert torch.cuda.memory_allocated() == empty_device
+
+
+def test_finalizers_may_free_and_allocate_at_any_collection(empty_device):
+    class Cycle:
+        def __init__(self, size):
+            self.itself, self.tensor = self, torch.empty(size, device="cuda")
+
+        def __del__(self):
+            torch.empty(3 * MIB, device="cuda")
+            torch.cuda.memory_allocated()
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1, 2, 1000)
+    try:
+        for step in range(500):
+            Cycle(1 + step * 4099)
+            if step % 10 == 0:
+                torch.cuda.empty_cache()
+    finally:
+        gc.set_threshold(*thresholds)
+    gc.collect()
+    assert gc.isenabled() and torch.cuda.memory_allocated() == empty_device
+
+
+def test_threads_allocate_and_free_each_others_tensors(empty_device):
+    handed, sums = queue.SimpleQueue(), []
+
+    def work(number):
+        side = torch.cuda.Stream()
+        for step in range(300):
+            with torch.cuda.stream(side if step % 2 else None):
+                handed.put((number, torch.full((1 + step * 997,), float(number), device="cuda")))
+            value, tensor = handed.get()
+            tensor.record_stream(side)
+            sums.append(bool((tensor == value).all()))
+            if step % 50 == 0:
+                torch.cuda.empty_cache()
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sums == [True] * 1200 and torch.cuda.memory_allocated() == empty_device
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_neither_use_nor_harm_the_device(empty_device):
+    kept = [torch.ones(MIB, device="cuda")]
+    if not (child := os.fork()):
+        refusals = 0
+        for attempt in kept[0].zero_, kept[0].cpu, lambda: torch.ones(1, device="cuda"):
+            try:
+                attempt()
+            except RuntimeError as error:
+                refusals += "fork" in str(error)
+        kept.clear()
+        torch.cuda.empty_cache()
+        os._exit(refusals)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    assert torch.cuda.memory_allocated() == empty_device + 4 * MIB
+    assert kept[0].sum() == MIB
+
+
+INTERRUPTED = """
+    import gc, random, signal, sys
+    import torch
+    from support import assert_books_balance
+    from gputwin._runtime.allocator.gate import COMPILED
+
+    armed, interrupts = False, 0
+
+    def interrupt(*_):
+        global armed
+        if armed:
+            armed = False
+            raise KeyboardInterrupt
+
+    def work(random):
+        x = torch.empty(random.choice([1, 10**4, 10**6, 10**7]), device="cuda")
+        x.record_stream(side)
+        torch.empty(100, pin_memory=True).cuda(non_blocking=True)
+        if random.random() < 0.2:
+            torch.cuda.empty_cache()
+
+    side, chance = torch.cuda.Stream(), random.Random(0)
+    work(chance)
+    signal.signal(signal.SIGALRM, interrupt)
+    while interrupts < 2000:
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 5e-4), 0.01)
+            while True:
+                work(chance)
+        except KeyboardInterrupt:
+            interrupts += 1
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    gc.collect()
+    assert_books_balance(torch.cuda.memory_snapshot(), torch.cuda.memory_stats_as_nested_dict())
+    torch.cuda.empty_cache()
+    torch.accelerator.empty_host_cache()
+    free, total = torch.cuda.mem_get_info()
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    print(COMPILED, torch.cuda.memory_reserved(), total - free, pinned, gc.isenabled())
+"""
+
+
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "interpreted"])
+def test_thousands_of_interrupts_lose_no_block(compiled, tmp_path):
+    paths = [Path(__file__).parents[1]]
+    if not compiled:
+        source = Path(package.__file__).parent
+        shutil.copytree(source, tmp_path / "gputwin", ignore=shutil.ignore_patterns("*.so"))
+    env = {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, *paths]))}
+    done = gputwin("run", "--overhead", 0, script(tmp_path, INTERRUPTED), env=env)
+    assert output(done) == f"{compiled} 0 0 0 True"
