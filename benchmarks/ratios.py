@@ -45,6 +45,5 @@ if __name__ == "__main__":
         if all(word in title for word in sys.argv[1:]):
             rounds = [[measure() for measure in pair] for _ in range(ROUNDS)]
             ours, baseline = map(min, zip(*rounds, strict=True))
-            print(
-                f"{title:30} {ours / baseline:5.2f}   ({ours * 1e3:.2f} ms / {baseline * 1e3:.2f} ms)"
-            )
+            times = f"{ours * 1e3:.2f} ms / {baseline * 1e3:.2f} ms"
+            print(f"{title:30} {ours / baseline:5.2f}   ({times})")

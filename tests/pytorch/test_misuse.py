@@ -22,7 +22,8 @@ RUNNER = """
     def attempt(code):
         scope = {"torch": torch}
         exec(facts["prelude"], scope)
-        *setup, last = code.split("; ")
+        # On the stand-in, even the shortest sleep lasted until something waited for it.
+        *setup, last = code.replace("_sleep(1)", "_sleep(10**12)").split("; ")
         try:
             exec("\\n".join(setup), scope)
             return {"returns": repr(eval(last, scope))}

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.nn import functional
 
 
 def real(*shape, dtype=torch.float32, device="cuda"):
@@ -19,7 +20,7 @@ def back(result):
 
 
 def evaluate(code):
-    return eval(code, globals() | {"cpu": torch.ones, "x": torch.ones(2, device="cuda")})
+    return eval(code, globals() | {"F": functional, "cpu": torch.ones, "x": torch.ones(2, device="cuda")})
 
 
 TWO = "Expected all tensors to be on the same device, but found at least two devices, "

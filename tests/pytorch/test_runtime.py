@@ -175,7 +175,8 @@ def test_the_summary_and_the_error_are_pytorchs_to_the_character():
             "new = lambda n: torch.empty(n, dtype=torch.uint8, device='cuda')\n"
             "kept = [new(n) for n in (1000, 3 * 2**20, 300 * 2**20 + 1, 50 * 2**20)][:-1]\n"
             "try: new(900 * 2**20)\n"
-            "except torch.OutOfMemoryError as error: print(error, torch.cuda.memory_summary(), sep='\\n')"
+            "except torch.OutOfMemoryError as error: print(error)\n"
+            "print(torch.cuda.memory_summary())"
         ),
     )
     assert (

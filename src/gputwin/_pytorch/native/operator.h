@@ -263,6 +263,8 @@ class Operator final : public c10::OperatorKernel {
     for (size_t i = 0; i < slots_.size(); ++i) {
       c10::IValue& value = stack[first + i];
       if (slots_[i].kind == c10::TypeKind::GeneratorType) {
+        // A CUDA generator alone leads here too. The CPU's kernel then refuses it.
+        if (survey.device < 0) continue;
         value = host_generator(value.toOptional<at::Generator>());
       } else if (slots_[i].kind == c10::TypeKind::DeviceObjType) {
         if (!value.isNone()) value = c10::Device(at::kCPU);
