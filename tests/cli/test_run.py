@@ -136,6 +136,12 @@ def test_caveats_name_what_this_run_met_and_how_often(tmp_path):
     assert "Random" not in text
 
 
+def test_transformers_is_told_not_to_download_cuda_kernels():
+    code = "import os; print(os.environ['USE_HUB_KERNELS'])"
+    assert output(gputwin("run", "-c", code)) == "0"
+    assert output(gputwin("run", "-c", code, env={"USE_HUB_KERNELS": "1"})) == "1"
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["launcher", "group"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["INT", "TERM"])
 def test_the_program_gets_a_signal_exactly_once(number, send, tmp_path):

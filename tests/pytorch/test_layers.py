@@ -95,6 +95,17 @@ def test_recurrent_dropout_has_the_gradient_of_its_own_mask():
     assert not torch.equal(gru(x)[0], gru(x)[0])
 
 
+def test_recurrent_layers_run_in_float16_under_any_autocast():
+    lstm, x = nn.LSTM(3, 4).cuda(), torch.ones(2, 1, 3, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        y = lstm(x)[0]
+    assert y.dtype == torch.float16
+    got, wanted = (
+        torch.autograd.grad(out.sum(), list(lstm.parameters())) for out in (y, lstm(x)[0])
+    )
+    torch.testing.assert_close(got, wanted, rtol=0.01, atol=0.01)
+
+
 def test_half_precision_statistics_are_float32():
     x = torch.randn(4, 8, device="cuda", dtype=torch.float16)
     results = torch.native_layer_norm(x, [8], None, None, 1e-5)

@@ -20,7 +20,9 @@ def back(result):
 
 
 def evaluate(code):
-    return eval(code, globals() | {"F": functional, "cpu": torch.ones, "x": torch.ones(2, device="cuda")})
+    return eval(
+        code, globals() | {"F": functional, "cpu": torch.ones, "x": torch.ones(2, device="cuda")}
+    )
 
 
 TWO = "Expected all tensors to be on the same device, but found at least two devices, "

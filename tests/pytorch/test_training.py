@@ -69,6 +69,38 @@ def test_gradients_cross_devices():
     assert x.grad.device == x.device and x.grad.tolist() == [9.0] * 3
 
 
+@pytest.mark.parametrize("devices", [[0], [0, 1]], ids=str)
+@pytest.mark.filterwarnings("ignore:.*DataParallel")
+def test_data_parallel_takes_a_single_models_steps(devices):
+    model, x = network(), torch.randn(5, 8)
+    moved = nn.DataParallel(copy.deepcopy(model).cuda(), devices)
+    got = train(moved, torch.optim.SGD(moved.parameters(), lr=0.1), x)
+    torch.testing.assert_close(got, train(model, torch.optim.SGD(model.parameters(), lr=0.1), x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_runs_without_fusing():
+    x = torch.randn(4, device="cuda")
+    traced = torch.jit.trace(lambda t: (t + 1).relu() * 2, x)
+    assert all(torch.equal(traced(x), (x + 1).relu() * 2) for _ in range(4))
+
+
+@pytest.mark.filterwarnings("ignore:.*[Pp]rofiler")
+def test_the_profiler_lists_operators_when_asked_for_cuda():
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    ) as profile:
+        torch.ones(2, device="cuda").sin()
+    assert "aten::sin" in profile.key_averages().table()
+
+
+def test_an_optimizers_step_can_be_compiled():
+    weight = nn.Parameter(torch.ones(2, device="cuda"))
+    weight.grad = torch.ones_like(weight)
+    torch.compile(torch.optim.Adam([weight], lr=0.5).step)()
+    assert weight.tolist() == pytest.approx([0.5, 0.5], abs=1e-4)
+
+
 def test_each_backward_function_runs_on_its_forward_stream():
     side, seen = torch.cuda.Stream(), []
 

@@ -20,7 +20,9 @@ def child_environment(machine: "Machine") -> dict[str, str]:
     """The variables with which every Python process gets this machine's GPUs."""
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     paths = [_STARTUP, *(path for path in paths if path != _STARTUP)]
-    return machine.environment() | {"PYTHONPATH": os.pathsep.join(paths)}
+    # Transformers would otherwise download compiled CUDA kernels, which cannot run here.
+    hub_kernels = {"USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "0")}
+    return machine.environment() | hub_kernels | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def activate(

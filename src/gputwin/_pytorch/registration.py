@@ -49,6 +49,7 @@ def register(entries: list[Entry]) -> None:
         if key != "CUDA" or entry.name not in _PRIMITIVES
     ]
     specs += [_on_host(f"aten::{name}", "CUDA") for name in _HIDDEN]
+    specs.append(_in_python("aten::_cudnn_rnn", "AutocastCUDA", kernels.recurrent.under_autocast))
     listed = {(f"aten::{entry.name}", key) for entry in entries for key in entry.keys}
     for key in KEYS:
         for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
@@ -136,8 +137,12 @@ def _on_host(name: str, key: str) -> Any:
 
 
 def _refusal(name: str, key: str, feature: str) -> Any:
+    return _in_python(name, key, unsupported(feature))
+
+
+def _in_python(name: str, key: str, kernel: object) -> Any:
     spec = BRIDGE.native.Spec(name, key, BRIDGE.native.Route.PYTHON, BRIDGE.native.Mixing.ANY)
-    spec.kernel = unsupported(feature)
+    spec.kernel = kernel
     return spec
 
 

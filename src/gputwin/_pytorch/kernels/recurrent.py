@@ -61,6 +61,26 @@ class _Network(NamedTuple):
         return [x, *map(torch.cat, zip(*finals, strict=True))]
 
 
+def under_autocast(x: Tensor, weights: list[Tensor], stride: int, buffer: None, *rest: Any) -> Any:
+    """cuDNN's layers run in float16 whichever type autocast was given (so too in torch 2.14)."""
+
+    def cast(value: Any) -> Any:
+        eligible = isinstance(value, Tensor) and value.dtype in (torch.float32, torch.bfloat16)
+        return value.half() if eligible else value
+
+    with torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA)
+    ):
+        if (
+            weights[0].dtype in (torch.float32, torch.bfloat16)
+            and len({w.device for w in weights}) == 1
+        ):
+            flat = torch.cat([weight.half().flatten() for weight in weights])
+            parts = flat.split([weight.numel() for weight in weights])
+            weights = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+        return torch._cudnn_rnn(cast(x), weights, stride, buffer, *map(cast, rest))
+
+
 @check("_cudnn_rnn")
 def _start_cudnn(x: Tensor, weights: list[Tensor], *rest: object) -> None:
     caveat("cuDNN workspaces are not counted", "recurrent call")

@@ -7,10 +7,12 @@ at a driver.
 
 from gputwin._pytorch.backend import Backend
 from gputwin._pytorch.patches import (
+    comm,
     compiler,
     devices,
     libraries,
     memory,
+    profiler,
     storage,
     streams,
     unavailable,
@@ -25,6 +27,8 @@ def apply(backend: Backend) -> None:
     streams.apply(patcher)
     memory.apply(patcher, backend)
     libraries.apply(patcher)
+    comm.apply(patcher)
+    profiler.apply()
     unavailable.apply(patcher)
     compiler.apply()
     patcher.finish()

@@ -1,6 +1,8 @@
-"""`torch.compile`. Inductor would emit Triton kernels, so CUDA code is traced and run eagerly."""
+"""Kernels that would be compiled for the GPU or downloaded. PyTorch's own run in their place."""
 
 import functools
+import importlib.util
+import os
 import sys
 from typing import Any
 
@@ -11,10 +13,18 @@ from gputwin._pytorch.bridge import caveat
 
 
 def apply() -> None:
+    torch._C._jit_override_can_fuse_on_gpu(False)
     when_imported("torch._inductor.compile_fx", _replace_inductor)
+    when_imported("transformers.integrations.hub_kernels", _note_hub_kernels)
+
+
+def _note_hub_kernels() -> None:
+    if importlib.util.find_spec("kernels") and os.environ.get("USE_HUB_KERNELS") == "0":
+        caveat("Transformers uses PyTorch's kernels, where on a GPU it may download its own")
 
 
 def _replace_inductor() -> None:
+    """Inductor would emit Triton kernels, so CUDA code is traced and then run eagerly."""
     module: Any = sys.modules["torch._inductor.compile_fx"]
     inductor = module.compile_fx
 

@@ -27,11 +27,12 @@ _FEATURES = {
     ),
     "handles of cuBLAS or cuSOLVER": ("_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle"),
     "kernels compiled from CUDA source": ("_cuda_jiterator_compile_and_launch_kernel",),
-    "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
-    "DataParallel and torch.cuda.comm": (
-        *("_broadcast", "_broadcast_out", "_broadcast_coalesced"),
-        *("_scatter", "_scatter_out", "_gather", "_gather_out"),
+    "cuBLAS workspace sizes": tuple(
+        f"_cuda_{verb}{library}WorkspaceSize"
+        for verb in ("get", "set", "reset")
+        for library in ("Cublas", "CublasLt")
     ),
+    "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
     "NCCL": (
         *("_nccl_all_gather", "_nccl_all_reduce", "_nccl_broadcast", "_nccl_init_rank"),
         *("_nccl_reduce", "_nccl_reduce_scatter", "_nccl_unique_id"),
@@ -43,11 +44,15 @@ class _CUDAGraph:
     __new__: Any = unsupported("CUDA graphs")
 
 
+class _AllocatorState:
+    """Inductor imports this name, and uses it for CUDA graphs only."""
+
+
 def apply(patcher: Patcher) -> None:
     patcher.provide_functions(
         tunableop_is_enabled=lambda: False, clearCublasWorkspaces=lambda: None
     )
-    patcher.provide(_CUDAGraph=_CUDAGraph)
+    patcher.provide(_CUDAGraph=_CUDAGraph, _cuda_CUDAAllocator_AllocatorState=_AllocatorState)
     patcher.rebase(torch.cuda.graphs, "CUDAGraph", _CUDAGraph)
     for feature, names in _FEATURES.items():
         patcher.provide(**{name: unsupported(feature) for name in names})

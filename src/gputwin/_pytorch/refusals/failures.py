@@ -30,6 +30,13 @@ def reword(operator: str, message: str) -> None:
         raise DriverError(Status.ASSERT, f"In {operator}: {message}")
     if "expected m1 and m2 to have the same dtype" in message:
         raise RuntimeError(message.replace("m1 and m2", "mat1 and mat2"))
+    if message == "ZeroDivisionError":
+        raise RuntimeError(
+            "ZeroDivisionError: an integer was divided by zero. A GPU would go on with a "
+            "meaningless result, which gputwin does not imitate"
+        )
+    if "not implemented on the CPU" in message:
+        raise NotImplementedError(f"gputwin cannot run this form of {operator}: {message}")
     if full := _HOST_IS_FULL.search(message):
         session, size = BRIDGE.session(), int(full[1])
         stream = session.current_stream(session.current_device())
