@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import nccl
 
 from gputwin._pytorch.patches.patcher import Patcher
 from gputwin._pytorch.rules import require
 
 
 def apply(patcher: Patcher) -> None:
+    patcher.replace(nccl, "is_available", lambda tensors: False)  # Sums are then made by copying.
     patcher.provide(
         _broadcast=_broadcast,
         _broadcast_out=lambda tensor, outs: [out.copy_(tensor, non_blocking=True) for out in outs],
