@@ -4,10 +4,11 @@ TORCH ?= torch==2.13.0
 CUDA_TORCH ?= torch==2.14.1
 # PyPI's torch is the CUDA build, which works too but is 3 GB, so PyTorch's CPU index comes first.
 CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+RECORDING ?= gpu-check.json
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
 ALLOCATOR := $(wildcard src/gputwin/_runtime/allocator/*.py)
-.PHONY: demo test test-cuda-wheel lint build opinfo bench clean
+.PHONY: demo test test-cuda-wheel lint build opinfo bench gpu-check gpu-compare clean
 
 demo: .venv/built
 	.venv/bin/gputwin run examples/train_transformer.py
@@ -34,6 +35,13 @@ opinfo: .venv/built .venv-cuda/built
 
 bench: .venv/built
 	.venv/bin/python benchmarks/ratios.py
+
+# This installs nothing: it uses the Python on PATH, with its torch, CuPy and pytest.
+gpu-check:
+	$(PYTHON) tools/gpu_check record $(RECORDING)
+
+gpu-compare: .venv/built
+	.venv/bin/python tools/gpu_check compare $(RECORDING)
 
 clean:
 	rm -rf .venv .venv-cuda build dist src/*.egg-info

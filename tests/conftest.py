@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from gputwin._drivers.virtual.driver import VirtualDriver
@@ -7,7 +9,9 @@ from gputwin._runtime.runtime import RUNTIME, Runtime
 
 @pytest.fixture(autouse=True)
 def _plain_environment(monkeypatch):
-    for name in "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":
+    if os.environ.get("GPUTWIN_DRIVER") != "nvidia":  # Real GPUs that are hidden must stay so.
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":
         monkeypatch.delenv(name, raising=False)
 
 

@@ -57,7 +57,8 @@ def test_a_failed_deferred_call_names_its_origin():
 )
 def test_a_fork_can_use_the_device_only_if_the_driver_had_not_started(before, outcome):
     assert output(
-        python(f"""
+        python(
+            f"""
         import os
         from gputwin import cuda
         {before}
@@ -68,7 +69,9 @@ def test_a_fork_can_use_the_device_only_if_the_driver_had_not_started(before, ou
                 print(cuda._is_in_bad_fork(), cuda.current_device())
             except RuntimeError as error:
                 print(cuda._is_in_bad_fork(), error)
-    """)
+    """,
+            env={"GPUTWIN_DRIVER": "virtual"},
+        )
     ).startswith(outcome)
 
 

@@ -4,7 +4,12 @@ import re
 import pytest
 from support import DATA, gputwin
 
-CASES = json.loads((DATA / "bugs/cases.json").read_text())
+# The others need graphs, NCCL or the race checks. `make gpu-check` records them all.
+CASES = [
+    case
+    for case in json.loads((DATA / "bugs/cases.json").read_text())
+    if "raises" in case["expect"] and case["kind"] not in ("graph", "nccl")
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])

@@ -151,6 +151,19 @@ def test_the_generators_state_is_cudas_and_the_runtimes():
     assert cuda.default_generators[0].get_offset() == 4
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.complex64], ids=str)
+def test_tensors_and_standalone_storages_share_memory(dtype):
+    from gputwin import cuda
+
+    x = torch.zeros(2, 2, dtype=dtype, device="cuda:1")
+    storage = cuda.from_dlpack(x).fill_(1)
+    back = torch.from_dlpack(storage)
+    assert (back.dtype, back.device, back.data_ptr()) == (dtype, x.device, x.data_ptr())
+    assert (x == 1).all() and torch.as_tensor(cuda.IntStorage([4]), device="cuda").item() == 4
+    with pytest.raises(BufferError, match="contiguous"):
+        cuda.from_dlpack(x.t())
+
+
 def test_the_bridge_can_see_the_cpus_operators_on_chosen_bytes():
     buffer, other, seen = torch.zeros(4, pin_memory=True), torch.zeros(4), []
     alias = torch.from_numpy(buffer.numpy())

@@ -21,7 +21,9 @@ class Status(enum.IntEnum):
     INVALID_HANDLE = 400
     NOT_READY = 600
     ILLEGAL_ADDRESS = 700
+    PEER_ACCESS_ALREADY_ENABLED = 704
     ASSERT = 710
+    TOO_MANY_PEERS = 711
     HOST_MEMORY_ALREADY_REGISTERED = 712
     HOST_MEMORY_NOT_REGISTERED = 713
     NOT_SUPPORTED = 801
@@ -106,7 +108,7 @@ class DeviceProperties(NamedTuple):
 
 
 class Driver(Protocol):
-    """Every method raises `DriverError` when it fails."""
+    """A method raises `DriverError` when it fails, or `SetupError` when a library is missing."""
 
     name: str
 
@@ -124,10 +126,24 @@ class Driver(Protocol):
 
     def can_access_peer(self, device: int, peer: int) -> bool: ...
 
+    def enable_peer_access(self, device: int, peer: int) -> None:
+        """Let a device reach all of a peer's memory, now and later. This may be repeated."""
+
     def synchronize(self, device: int) -> None: ...
 
     def process_memory(self, device: int) -> dict[int, int]:
         """Bytes in use by process id, as far as the driver can tell."""
+
+    def utilization(self, device: int) -> tuple[int, int]:
+        """Per cent of recent time in which a kernel ran, and in which memory was in use."""
+
+    def set_profiling(self, device: int, on: bool) -> None:
+        """Tell an attached profiler to collect or to pause."""
+
+    def blas_create(self, device: int) -> int:
+        """A cuBLAS handle. Raises `SetupError` where there is no cuBLAS."""
+
+    def blas_set_stream(self, device: int, handle: int, stream: int) -> None: ...
 
     # Memory
 
@@ -165,15 +181,23 @@ class Driver(Protocol):
         """The device that holds an address, or None for the host's memory."""
 
     def copy(self, device: int, target: int, source: int, size: int, stream: int) -> None:
-        """Queue a copy. Addresses are unified, so either side may be anywhere."""
+        """Queue a copy within a device, or between it and the host."""
+
+    def copy_peer(
+        self, device: int, target: int, peer: int, source: int, size: int, stream: int
+    ) -> None:
+        """Queue a copy from a device to `target` on a peer, with or without peer access."""
+
+    def fill(self, device: int, address: int, pattern: bytes, count: int, stream: int) -> None:
+        """Queue the writing of a pattern of 1, 2 or 4 bytes, `count` times."""
 
     # Streams and events
 
     def priority_range(self, device: int) -> tuple[int, int]:
         """The least and the greatest priority. Greater priorities are lower numbers."""
 
-    def stream_create(self, device: int, priority: int) -> int:
-        """A stream that does not wait for the default stream."""
+    def stream_create(self, device: int, priority: int, blocking: bool = False) -> int:
+        """Only a blocking stream takes turns with the default stream."""
 
     def stream_destroy(self, device: int, stream: int) -> None: ...
 

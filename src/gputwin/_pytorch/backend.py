@@ -8,6 +8,7 @@ from gputwin._pytorch.bridge import BRIDGE, caveat, translate
 from gputwin._pytorch.kernels import attention_choice
 from gputwin._pytorch.refusals import devices, failures
 from gputwin._pytorch.toolkit import toolkit
+from gputwin._runtime import transfers
 from gputwin._runtime.allocator.caching import CachingAllocator
 from gputwin._runtime.runtime import RUNTIME, Session
 from gputwin._runtime.streams import Event, Stream
@@ -92,21 +93,10 @@ class Backend:
     # Copies
 
     def order_host_copy(self, device: int, host: int, download: bool, non_blocking: bool) -> None:
-        session = BRIDGE.session()
-        stream = session.current_stream(device)
-        if not non_blocking:
-            session.wait_for(stream)
-        elif session.driver.is_pinned(host):
-            session.allocator.record_stream(host, device, stream.handle)
-        elif download:  # CUDA returns from a copy into pageable memory only when it is done.
-            stream.synchronize()
+        transfers.finish_host_copy(BRIDGE.session(), device, host, download, non_blocking)
 
     def order_peer_copy(self, target: int, source: int) -> None:
-        """PyTorch copies on the source's stream, between two waits that tie in the target's."""
-        session = BRIDGE.session()
-        receiver, sender = session.current_stream(target), session.current_stream(source)
-        sender.wait_stream(receiver)
-        receiver.wait_stream(sender)
+        transfers.between_devices(BRIDGE.session(), target, source, lambda stream: None)
 
     # Memory
 

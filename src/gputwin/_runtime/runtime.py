@@ -34,6 +34,7 @@ class Session:
         self.allocator = CachingAllocator(self.driver, runtime.settings, self._open_ledger)
         self.streams = Streams(self.driver, self.allocator)
         self.generators = tuple(Generator() for _ in range(self.device_count))
+        self._blas_handles = threading.local()
         self.sync_debug_mode = 0
         self.pool_numbers = itertools.count(1)
 
@@ -73,6 +74,14 @@ class Session:
         """This selects the stream's device too."""
         self.set_device(stream.device)
         self._runtime.selection.set_stream_id(stream.device, stream.id)
+
+    def blas_handle(self) -> int:
+        """This thread's cuBLAS handle for its device, set to its stream."""
+        device, handles = self.current_device(), vars(self._blas_handles)
+        if (key := str(device)) not in handles:
+            handles[key] = self.driver.blas_create(device)
+        self.driver.blas_set_stream(device, handles[key], self.current_stream(device).handle)
+        return int(handles[key])
 
     def set_memory_fraction(self, device: int, fraction: float) -> None:
         self.allocator.set_fraction(self._with_allocator(device), fraction)

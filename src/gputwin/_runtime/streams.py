@@ -2,10 +2,14 @@
 
 import collections
 import os
+import sys
 import threading
+from collections.abc import Callable
 
 from gputwin._drivers.protocol import Driver
 from gputwin._runtime.allocator.caching import CachingAllocator
+
+LEGACY, PER_THREAD = 1, 2  # CUDA's other handles for default streams.
 
 _POOL_SIZE = 32
 _PRIORITY_LEVELS = 4
@@ -71,11 +75,12 @@ class Streams:
         return self.get(device, turn << 5 | (level + 1) << 1 | 1)
 
     def get(self, device: int, id: int) -> Stream:
+        id = 0 if id == LEGACY else id
         stream = self._known.get((device, id))
         if stream is None:
             with self._lock:
                 if (device, id) not in self._known:
-                    pooled, priority = id & 1 and id > 1, 1 - (id >> 1 & 15)
+                    pooled, priority = id & 1, 1 - (id >> 1 & 15)
                     handle = self.driver.stream_create(device, priority) if pooled else id
                     self.allocator.stream_ids.setdefault((device, handle), id)
                     self._known[device, id] = Stream(self, device, id, handle)
@@ -94,9 +99,9 @@ class Event:
         self.device = -1
         self.handle = 0
 
-    def __del__(self, getpid: object = os.getpid) -> None:
-        # A forked child has no context. `getpid` is bound early, to outlast the module.
-        if self.handle and self._pid == getpid():  # type: ignore[operator]
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # A forked child has no context, and at exit the driver may be gone already.
+        if self.handle and not exiting() and self._pid == os.getpid():
             self._driver.event_destroy(self.device, self.handle)
 
     def record(self, stream: Stream) -> None:

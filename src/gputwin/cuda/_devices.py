@@ -132,3 +132,41 @@ def synchronize(device: Device = None) -> None:
     """Wait for all streams of a device."""
     session = RUNTIME.session()
     session.driver.synchronize(session.checked(_get_device_index(device, optional=True)))
+
+
+def get_arch_list() -> list[str]:
+    """The architectures of the visible devices, as in `sm_80`. gputwin itself has no kernels."""
+    capabilities = {get_device_capability(index) for index in range(device_count())}
+    return [f"sm_{major}{minor}" for major, minor in sorted(capabilities)]
+
+
+def get_gencode_flags() -> str:
+    """The nvcc flags that compile for the visible devices."""
+    return " ".join(f"-gencode arch=compute_{arch[3:]},code={arch}" for arch in get_arch_list())
+
+
+def utilization(device: Device = None) -> int:
+    """Per cent of the last sample period in which a kernel was running."""
+    return _utilization(device)[0]
+
+
+def memory_usage(device: Device = None) -> int:
+    """Per cent of the last sample period in which device memory was being read or written."""
+    return _utilization(device)[1]
+
+
+def _utilization(device: Device) -> tuple[int, int]:
+    session = RUNTIME.session()
+    if session.driver.name == "virtual":
+        RUNTIME.record.caveat("A virtual GPU counts as busy only while a stream sleeps")
+    return session.driver.utilization(session.checked(_get_device_index(device, optional=True)))
+
+
+def current_blas_handle() -> int:
+    """This thread's `cublasHandle_t` for the current device, set to the current stream."""
+    return RUNTIME.session().blas_handle()
+
+
+def get_driver_name() -> str:
+    """Which driver this process uses: "nvidia" or "virtual"."""
+    return RUNTIME.driver.name

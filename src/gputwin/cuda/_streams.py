@@ -1,6 +1,6 @@
 """Streams and events."""
 
-from typing import Self
+from typing import Any, Self
 
 from gputwin._runtime import streams
 from gputwin._runtime.runtime import RUNTIME
@@ -64,7 +64,7 @@ class Stream:
 
     def wait_stream(self, stream: "Stream") -> None:
         """Make later work wait for what another stream has been given so far."""
-        self._live().wait_stream(stream._stream)
+        self._live().wait_stream(stream_from(stream, self.device_index))
 
     def record_event(self, event: "Event | None" = None) -> "Event":
         event = event or Event()
@@ -92,14 +92,26 @@ class Stream:
 
 
 class ExternalStream(Stream):
-    """A stream that another library owns, and must keep alive."""
+    """Another library's stream: a handle that it keeps alive, or anything with `__cuda_stream__`."""
 
     __module__ = "gputwin.cuda"
 
-    def __init__(self, stream_ptr: int, device: Device = None) -> None:
+    def __init__(self, stream_ptr: Any, device: Device = None) -> None:
         session = RUNTIME.session()
         index = session.checked(_get_device_index(device, optional=True))
-        self._stream = session.stream(index, stream_ptr)
+        self._stream, self._owner = stream_from(stream_ptr, index), stream_ptr
+
+
+def stream_from(stream: Any, device: int) -> streams.Stream:
+    """One of ours, or else a foreign stream, which is taken to be on that device."""
+    if isinstance(stream, Stream):
+        return stream._live()
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        stream = (protocol() if callable(protocol) else protocol)[1]
+    if not isinstance(stream, int) or stream < 0 or (stream % 2 and stream != streams.LEGACY):
+        raise TypeError(f"{stream!r} is neither a stream nor the handle of one")
+    return RUNTIME.session().stream(device, stream)
 
 
 class Event:

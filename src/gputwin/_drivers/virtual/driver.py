@@ -11,12 +11,14 @@ from gputwin._drivers.virtual.machine import Machine
 from gputwin._drivers.virtual.memory import DeviceMemory, PinnedMemory
 from gputwin._drivers.virtual.timeline import Timeline, Work, is_done
 
+_NO_BLAS = "cuBLAS cannot run on a virtual GPU"
 _PRIORITIES = 0, -5
 _DEFAULT_STREAMS = 0, 1, 2  # The null stream, and CUDA's two other names for a default stream.
 
 
 class _Stream:
-    def __init__(self, priority: int) -> None:
+    def __init__(self, priority: int, blocking: bool = False) -> None:
+        self.blocking = blocking
         self.priority = priority
         self.last: Work | None = None
 
@@ -72,6 +74,10 @@ class VirtualDriver:
     def can_access_peer(self, device: int, peer: int) -> bool:
         return self.slot(device) != self.slot(peer) and self.machine.card.peer_access
 
+    def enable_peer_access(self, device: int, peer: int) -> None:
+        if not self.can_access_peer(device, peer):
+            raise DriverError(Status.PEER_ACCESS_UNSUPPORTED)
+
     def synchronize(self, device: int) -> None:
         with self._lock:
             for stream in list(self._context(device).streams.values()):
@@ -81,6 +87,20 @@ class VirtualDriver:
         self.slot(device)
         context = self._contexts.get(device)
         return {os.getpid(): context.memory.used} if context else {}
+
+    def utilization(self, device: int) -> tuple[int, int]:
+        """Kernels take no time here, so only a sleep counts, and it touches no memory."""
+        streams = list(self._context(device).streams.values())
+        return 0 if all(is_done(stream.last) for stream in streams) else 100, 0
+
+    def set_profiling(self, device: int, on: bool) -> None:
+        self._context(device)  # As on a GPU with no profiler attached, nothing else happens.
+
+    def blas_create(self, device: int) -> int:
+        raise _system.SetupError(_NO_BLAS)
+
+    def blas_set_stream(self, device: int, handle: int, stream: int) -> None:
+        raise _system.SetupError(_NO_BLAS)
 
     def mem_info(self, device: int) -> tuple[int, int]:
         memory = self._context(device).memory
@@ -139,20 +159,34 @@ class VirtualDriver:
             return next(holders, None)
 
     def copy(self, device: int, target: int, source: int, size: int, stream: int) -> None:
-        with self._lock:
-            self._stream(device, stream)
-            for address, context in itertools.product((target, source), self._contexts.values()):
-                if address in context.memory.addresses and not context.memory.holds(address, size):
-                    raise DriverError(Status.INVALID_VALUE)
+        self._take_turn(device, stream)
+        self._require_memory(target, size)
+        self._require_memory(source, size)
         ctypes.memmove(target, source, size)
+
+    def copy_peer(
+        self, device: int, target: int, peer: int, source: int, size: int, stream: int
+    ) -> None:
+        self.copy(device, target, source, size, stream)
+
+    def fill(self, device: int, address: int, pattern: bytes, count: int, stream: int) -> None:
+        self._take_turn(device, stream)
+        size = len(pattern) * count
+        if address % len(pattern) or not self._context(device).memory.holds(address, size):
+            raise DriverError(Status.INVALID_VALUE)
+        chunk = pattern * min(count, 1 << 18)
+        for start in range(0, size, len(chunk) or 1):
+            ctypes.memmove(address + start, chunk, min(len(chunk), size - start))
 
     def priority_range(self, device: int) -> tuple[int, int]:
         self._context(device)
         return _PRIORITIES
 
-    def stream_create(self, device: int, priority: int) -> int:
+    def stream_create(self, device: int, priority: int, blocking: bool = False) -> int:
         handle = next(self._handles)
-        self._context(device).streams[handle] = _Stream(max(min(priority, 0), _PRIORITIES[1]))
+        self._context(device).streams[handle] = _Stream(
+            max(min(priority, 0), _PRIORITIES[1]), blocking
+        )
         return handle
 
     def stream_destroy(self, device: int, stream: int) -> None:
@@ -181,7 +215,7 @@ class VirtualDriver:
         seconds = cycles / (self.machine.card.clock_mhz * 1e6)
         with self._lock:
             sleeper = self._stream(device, stream)
-            sleeper.last = self._timeline.add(seconds, sleeper.last)
+            sleeper.last = self._timeline.add(seconds, *self._ahead_of(device, sleeper))
 
     def event_create(self, device: int, timing: bool, blocking: bool) -> int:
         self._context(device)
@@ -194,7 +228,7 @@ class VirtualDriver:
         del self._events[event]
 
     def event_record(self, device: int, event: int, stream: int) -> None:
-        marker, after = self._event(event), self._stream(device, stream).last
+        marker, after = self._event(event), self._take_turn(device, stream).last
         if marker.device != device:
             raise DriverError(Status.INVALID_HANDLE)
         marker.after, marker.stamp = after, self._timeline.stamp(after)
@@ -232,6 +266,31 @@ class VirtualDriver:
         if stream is None:
             raise DriverError(Status.INVALID_HANDLE)
         return stream
+
+    def _ahead_of(self, device: int, stream: _Stream) -> list[Work | None]:
+        """The default stream and blocking streams wait for each other."""
+        streams = self._contexts[device].streams
+        if stream is streams[0]:
+            return [
+                stream.last,
+                *(other.last for other in list(streams.values()) if other.blocking),
+            ]
+        return [stream.last, streams[0].last] if stream.blocking else [stream.last]
+
+    def _take_turn(self, device: int, handle: int) -> _Stream:
+        """Queue work that takes no time."""
+        with self._lock:
+            stream = self._stream(device, handle)
+            own, *others = self._ahead_of(device, stream)
+            if not all(map(is_done, others)):
+                stream.last = self._timeline.add(0.0, own, *others)
+            return stream
+
+    def _require_memory(self, address: int, size: int) -> None:
+        with self._lock:
+            for context in self._contexts.values():
+                if address in context.memory.addresses and not context.memory.holds(address, size):
+                    raise DriverError(Status.INVALID_VALUE)
 
     def _event(self, handle: int) -> _Event:
         event = self._events.get(handle)

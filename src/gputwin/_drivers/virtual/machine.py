@@ -5,6 +5,7 @@ import os
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from gputwin._drivers import visibility
 from gputwin._drivers.protocol import DeviceProperties
 from gputwin._units import GIB, KIB, MIB, format_size, parse_size
 
@@ -110,25 +111,7 @@ class Machine(NamedTuple):
         return f"{0x67707500 + slot:08x}-7477-696e-0000-{slot:012x}"
 
     def visible(self, setting: str | None) -> list[int]:
-        """The slots that a value of CUDA_VISIBLE_DEVICES selects, in its order.
-
-        CUDA stops at the first entry that names no device, and a repeated one hides them all.
-        """
-        if setting is None:
-            return list(range(self.gpus))
-        slots: list[int] = []
-        for entry in map(str.strip, setting.split(",")):
-            if entry.startswith("GPU-"):
-                named = [n for n in range(self.gpus) if self.uuid(n).startswith(entry[4:])]
-            else:
-                digits = entry[: len(entry) - len(entry.lstrip("0123456789"))]
-                named = [int(digits)] if digits and int(digits) < self.gpus else []
-            if len(named) != 1:
-                break
-            if named[0] in slots:
-                return []
-            slots += named
-        return slots
+        return visibility.visible(setting, [self.uuid(slot) for slot in range(self.gpus)])
 
     def properties(self, slot: int) -> DeviceProperties:
         card = self.card

@@ -7,7 +7,7 @@ import torch
 from gputwin import cuda
 from gputwin._drivers.protocol import DeviceProperties
 from gputwin._pytorch.backend import Backend
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
 from gputwin._pytorch.patches.patcher import Patcher
 from gputwin._pytorch.toolkit import toolkit
 from gputwin._runtime.runtime import RUNTIME
@@ -43,8 +43,8 @@ def apply(patcher: Patcher, backend: Backend) -> None:
         "_device_count_nvml": cuda.device_count,
         "list_gpu_processes": cuda.list_gpu_processes,
         "device_memory_used": _memory_used,
-        "utilization": _load,
-        "memory_usage": _load,
+        "utilization": with_torch_errors(cuda.utilization),
+        "memory_usage": with_torch_errors(cuda.memory_usage),
     }.items():
         patcher.replace(torch.cuda, name, new)
     torch.cuda._cached_device_count = None
@@ -73,9 +73,3 @@ def _exchange(device: int) -> int:
 def _memory_used(device: Any = None) -> int:
     free, total = torch.cuda.mem_get_info(device)
     return int(total - free)
-
-
-def _load(device: Any = None) -> int:
-    torch.cuda.get_device_properties(device)
-    caveat("A virtual GPU's utilisation always reads 0")
-    return 0

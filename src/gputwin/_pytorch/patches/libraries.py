@@ -1,26 +1,24 @@
 """What torch exposes of CUDA's libraries: the runtime API, cuDNN, NVTX and attention."""
 
-import ctypes
 import enum
 import functools
 import itertools
 import threading
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gputwin import cuda
-from gputwin._drivers.protocol import DriverError, error_string
-from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
+from gputwin._pytorch.bridge import with_torch_errors
 from gputwin._pytorch.kernels import attention_choice
 from gputwin._pytorch.patches.patcher import Patcher, module_of
 from gputwin._pytorch.toolkit import toolkit
+from gputwin.cuda._cudart import Cudart
 
 
 def apply(patcher: Patcher) -> None:
-    patcher.provide(_cudart=_cudart(), _nvtx=_nvtx(), _has_magma=True)
+    patcher.provide(_cudart=_Cudart(), _nvtx=_nvtx(), _has_magma=True)
     torch.cuda._cudart, torch.cuda.nvtx._nvtx = torch._C._cudart, torch._C._nvtx
     torch.cuda.has_magma = True
     _provide_cudnn(patcher)
@@ -60,51 +58,8 @@ def _provide_cudnn(patcher: Patcher) -> None:
     vars(facade.m)["__cudnn_version"] = toolkit().cudnn_number
 
 
-class _Error(int):
-    """A `cudaError`."""
-
-    success: "_Error"
-
-    @property
-    def value(self) -> int:
-        return int(self)
-
-
-_Error.success = _Error(0)
-
-
-def _with_status(function: Callable[..., object]) -> Callable[..., _Error]:
-    def call(*arguments: int) -> _Error:
-        session = BRIDGE.session()
-        try:
-            function(session.driver, session.current_device(), *arguments)
-        except DriverError as error:
-            return _Error(error.error_code)
-        return _Error.success
-
-    return call
-
-
-def _create_stream(driver: Any, device: int, slot: int) -> None:
-    ctypes.c_void_p.from_address(slot).value = driver.stream_create(device, 0)
-
-
-def _cudart() -> types.ModuleType:
-    return module_of(
-        "_cudart",
-        cudaError=_Error,
-        cudaGetErrorString=error_string,
-        cudaMemGetInfo=with_torch_errors(cuda.mem_get_info),
-        cudaHostRegister=_with_status(
-            lambda driver, n, at, size, _: driver.host_register(n, at, size)
-        ),
-        cudaHostUnregister=_with_status(lambda driver, n, at: driver.host_unregister(n, at)),
-        cudaStreamCreate=_with_status(_create_stream),
-        cudaStreamDestroy=_with_status(lambda driver, n, stream: driver.stream_destroy(n, stream)),
-        # As on a GPU with no profiler attached, these succeed and do nothing.
-        cudaProfilerStart=lambda: _Error.success,
-        cudaProfilerStop=lambda: _Error.success,
-    )
+class _Cudart(Cudart):
+    cudaMemGetInfo = staticmethod(with_torch_errors(cuda.mem_get_info))
 
 
 class _Depth(threading.local):

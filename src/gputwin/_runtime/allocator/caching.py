@@ -167,12 +167,13 @@ class CachingAllocator:
         try:
             while done < len(freed):
                 address = freed[done]
-                done += 1
-                block = self._live.pop(address, None)
-                if block is None:
-                    self._pinned.free(self._pinned.live.pop(address))
-                else:
+                block = self._live.get(address)
+                if block is not None:
                     self._device(block.segment.device).free(block)
+                    del self._live[address]
+                elif address in self._pinned.live:
+                    self._pinned.free(self._pinned.live[address])
+                done += 1
         finally:
             del freed[:done]
 
@@ -193,8 +194,8 @@ class CachingAllocator:
             users = block.streams or []
             if user != (block.segment.device, block.segment.home.stream) and user not in users:
                 block.streams = [*users, user]
-        elif address in self._pinned.live:
-            self._pinned.live[address].streams.add(user)
+        else:
+            self._pinned.record_stream(address, user)
 
     def _empty_cache(self) -> None:
         for allocator in self._devices:

@@ -57,17 +57,18 @@ class DeviceAllocator:
         return block
 
     def free(self, block: Block) -> None:
+        """If a driver call fails, the block stays allocated, and freeing it again goes on."""
+        users = block.streams
+        while users:
+            GATE.hold_signals()
+            device, stream = users.pop()
+            self._fences.add(block, device, stream)
+            block.events += 1
+        block.streams = None
         block.allocated = False
         self._count_allocated(block, -1)
-        users = block.streams
-        if users is None:
+        if not block.events:
             self._cache(block)
-            return
-        GATE.hold_signals()
-        block.streams = None
-        block.events = len(users)
-        for device, stream in users:
-            self._fences.add(block, device, stream)
 
     def empty_cache(self) -> None:
         self._wait_for(None)

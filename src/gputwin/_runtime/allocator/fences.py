@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from gputwin._drivers.protocol import Driver
+from gputwin._drivers.protocol import Driver, DriverError
 
 T = TypeVar("T")
 StreamIds = dict[tuple[int, int], int]  # PyTorch's id for a stream, by device and handle.
@@ -20,9 +20,13 @@ class Fences(Generic[T]):
 
     def add(self, item: T, device: int, stream: int) -> None:
         spare = self._spare.setdefault(device, [])
-        if not spare:
-            spare.append(self.driver.event_create(device, False, False))
-        self.driver.event_record(device, spare[-1], stream)
+        try:
+            if not spare:
+                spare.append(self.driver.event_create(device, False, False))
+            self.driver.event_record(device, spare[-1], stream)
+        except DriverError:
+            self.driver.synchronize(device)  # Then the item is safe with no fence.
+            raise
         if (device, stream) not in self._queues:
             self._queues[device, stream] = deque()
             self._queues = {key: self._queues[key] for key in sorted(self._queues, key=self._turn)}

@@ -3,6 +3,7 @@
 import os
 
 from gputwin._runtime.allocator.segments import Segments
+from gputwin._system import SetupError
 from gputwin._units import format_size
 
 _ADVICE = (
@@ -16,12 +17,16 @@ _ADVICE = (
 def describe_failure(segments: Segments, size: int, limit: int, private: int) -> str:
     driver, device, stats = segments.driver, segments.device, segments.stats
     free, total = driver.mem_info(device)
+    try:
+        processes = driver.process_memory(device)
+    except SetupError:  # As in PyTorch, the error does without NVML.
+        processes = {}
     users = "".join(
         [
             f"Including non-PyTorch memory, this process has {format_size(used)} memory in use. "
             if pid == os.getpid()
             else f"Process {pid} has {format_size(used)} memory in use. "
-            for pid, used in driver.process_memory(device).items()
+            for pid, used in processes.items()
         ]
     )
     allowed = f"{format_size(limit)} allowed; " if limit >= 0 else ""

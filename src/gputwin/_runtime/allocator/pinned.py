@@ -70,19 +70,27 @@ class PinnedAllocator:
 
     def free(self, block: HostBlock) -> None:
         GATE.hold_signals()
-        block.events = len(block.streams)
-        if not block.events:
-            self._cache(block)
         while block.streams:
             device, stream = block.streams.pop()
             self._fences.add(block, device, stream)
+            block.events += 1
+        del self.live[block.address]
+        if not block.events:
+            self._cache(block)
+
+    def record_stream(self, address: int, user: tuple[int, int]) -> None:
+        """The address may be anywhere in a block."""
+        for block in [self.live[address]] if address in self.live else list(self.live.values()):
+            if block.address <= address < block.address + block.size:
+                block.streams.add(user)
 
     def empty_cache(self) -> None:
         GATE.hold_signals()
         self._fences.poll(self._pass_fence)
         for blocks in self._cached.values():
             while blocks:
-                self._release(blocks.pop())
+                self._release(blocks[-1])
+                blocks.pop()
 
     def stats(self) -> dict[str, Any]:
         return {

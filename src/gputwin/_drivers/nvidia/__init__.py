@@ -1,0 +1,1 @@
+"""Real GPUs, through `cuda-bindings` and NVML."""

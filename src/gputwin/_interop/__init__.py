@@ -1,0 +1,1 @@
+"""One small module for each library or protocol that shares device memory."""
