@@ -54,9 +54,9 @@ def private_memory(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
-def mapped_file(path: str, size: int) -> mmap.mmap:
-    """A new file of zeros. What is stored in the mapping outlives even a killed process."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+def mapped_file(path: str, size: int, grow: bool = False) -> mmap.mmap:
+    """A new or longer file of zeros. What is stored in the mapping outlives a killed process."""
+    descriptor = os.open(path, os.O_RDWR | (0 if grow else os.O_CREAT | os.O_EXCL), 0o600)
     try:
         os.posix_fallocate(descriptor, 0, size)  # A full disk fails here, not with SIGBUS later.
         return mmap.mmap(descriptor, size)
@@ -91,6 +91,22 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
+
+
+@contextlib.contextmanager
+def memory_allowance(size: int) -> Iterator[None]:
+    """Turn the use of more than this much further memory into a MemoryError."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    with open("/proc/self/statm") as status:
+        ceiling = int(status.read().split()[0]) * mmap.PAGESIZE + size
+    if limits[0] == resource.RLIM_INFINITY or ceiling < limits[0]:
+        resource.setrlimit(resource.RLIMIT_AS, (ceiling, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 def die_with_parent() -> None:

@@ -7,9 +7,7 @@ import pytest
 from support import DATA, fact, gputwin, output, script
 
 CASES = [
-    case
-    for case in fact("misuse.json")["cases"]
-    if not re.search("captur|[gG]raph|_history", case["code"])
+    case for case in fact("misuse.json")["cases"] if not re.search("captur|[gG]raph", case["code"])
 ]
 
 # Each case needs a process in which CUDA has not started, so each gets a fork.

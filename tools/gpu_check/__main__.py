@@ -102,7 +102,8 @@ def record(path: Path, only: list[str]) -> bool:
     machine = runner.answer("-c", DESCRIBE)
     if "failed" in machine:
         sys.exit(
-            f"this needs a GPU and a CUDA build of torch: {machine['failed'].strip().splitlines()[-1]}"
+            "this needs a GPU and a CUDA build of torch: "
+            f"{machine['failed'].strip().splitlines()[-1]}"
         )
     checks = {}
     if not only:

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any, NoReturn
 
-from gputwin._drivers.virtual.machine import DEFAULT_CARD, Machine
+from gputwin._drivers.virtual.machine import Machine
 
 
 class UsageError(Exception):
@@ -23,12 +23,9 @@ class Parser(argparse.ArgumentParser):
         self._takes_program = True
         self.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS...]"
 
-    def add_machine(self) -> None:
+    def add_card(self, default: str) -> None:
         add = self.add_argument
-        add(
-            "--gpu", metavar="ID", help=f"a card that `gputwin gpus` lists (default {DEFAULT_CARD})"
-        )
-        add("--gpus", metavar="N", help="how many of it (default 1)")
+        add("--gpu", metavar="ID", help=f"a card that `gputwin gpus` lists (default {default})")
         add("--memory", metavar="SIZE", help="its total memory, in bytes or as in 24GiB")
         add("--overhead", metavar="SIZE", help="the share of that which the CUDA context takes")
 
@@ -75,24 +72,3 @@ def machine_of(options: argparse.Namespace) -> Machine:
         return Machine.from_environment(options.gpu, options.gpus, options.memory, options.overhead)
     except ValueError as error:
         raise UsageError(str(error)) from None
-
-
-def output_path(option: str, path: str | None, *inputs: str) -> str | None:
-    """A file that will be written after the work, checked before it."""
-    if path is None:
-        return None
-    folder = os.path.dirname(os.path.realpath(path))
-    if not path or os.path.isdir(path) or path.endswith(os.sep):
-        raise UsageError(f"{option} needs a file's name, and {path!r} is not one")
-    if any(
-        os.path.exists(path) and os.path.exists(given) and os.path.samefile(path, given)
-        for given in inputs
-    ):
-        raise UsageError(f"{option} would overwrite the input {path!r}")
-    if os.path.exists(path) and not os.path.isfile(path):
-        return path
-    if not os.path.isdir(folder):
-        raise UsageError(f"{option} cannot write {path!r}: there is no folder {folder!r}")
-    if not os.access(folder, os.W_OK):
-        raise UsageError(f"{option} cannot write {path!r}: its folder is read-only")
-    return path

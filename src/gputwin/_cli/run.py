@@ -2,50 +2,61 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 import tempfile
 import time
 
-from gputwin import _system
+from gputwin._cli import outputs
 from gputwin._cli.launcher import launch
-from gputwin._cli.options import Parser, machine_of, output_path
+from gputwin._cli.options import Parser, machine_of
+from gputwin._drivers.virtual.machine import DEFAULT_CARD
 from gputwin._pytorch.activation import child_environment
+
+_LONG_JOURNAL = 1_000_000  # Events. A page or a snapshot is worth a longer wait than a summary.
 
 
 def describe(parser: Parser) -> None:
     parser.add_program()
-    parser.add_machine()
-    parser.add_argument("--json", metavar="FILE", help="write the report to this file")
+    parser.add_card(DEFAULT_CARD)
+    parser.add_argument("--gpus", metavar="N", help="how many cards (default 1)")
+    outputs.describe(parser)
+    parser.add_argument(
+        "--snapshot", metavar="FILE", help="write a snapshot for PyTorch's memory viewer"
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
-    from gputwin._reports.report import merge
+    from gputwin._reports import of_run
+    from gputwin._reports.report import Report
+    from gputwin._runtime.allocator.journal import LENGTH_VARIABLE
     from gputwin._runtime.record import FOLDER_VARIABLE, read_records
 
     machine = machine_of(options)
-    json_path = output_path("--json", options.json, options.program[0])
+    paths = outputs.checked_paths(options, options.program[0])
     with tempfile.TemporaryDirectory(prefix="gputwin-", ignore_cleanup_errors=True) as folder:
         environment = os.environ | child_environment(machine) | {FOLDER_VARIABLE: folder}
+        if paths.keys() - {"json"}:
+            environment.setdefault(LENGTH_VARIABLE, str(_LONG_JOURNAL))
         started = time.monotonic()
         status = launch([sys.executable, *options.program], environment)
-        seconds = time.monotonic() - started
+        seconds = round(time.monotonic() - started, 3)
         code, killer = (status, None) if status >= 0 else (128 - status, _signal_name(-status))
-        report = merge(machine, read_records(folder), code, killer, seconds)
+        report = Report(shlex.join(options.program), code, killer, seconds, [], [], [], [])
+        evidence = of_run.fill(report, machine, read_records(folder))
 
-    code = report.exit_code
-    if json_path:
-        try:
-            _system.write_atomically(json_path, report.to_json())
-        except OSError as error:
-            print(f"gputwin: cannot write {json_path!r}: {error.strerror}", file=sys.stderr)
-            code = code or 2
+    if paths.keys() - {"json"} and any(e.playback.trace.is_excerpt for e in evidence.values()):
+        report.caveats.append(
+            "The run was long, so the page and the snapshot show the part with the peak"
+        )
+    written = outputs.write(paths, report, evidence)
     # A program that failed before it met a GPU has said all that there is to say.
     if report.processes or report.signal or not report.exit_code:
         from gputwin._reports import terminal
 
         terminal.show(report)
-    return code
+    return code or (0 if written else 2)
 
 
 def _signal_name(number: int) -> str:

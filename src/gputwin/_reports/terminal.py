@@ -1,14 +1,22 @@
-"""The short summary that ends a run."""
+"""The short summary that ends a run or a replay."""
+
+import contextlib
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from gputwin._analysis.explanation import Moment
+from gputwin._analysis.study import Failure, Replay
+from gputwin._reports import wording
 from gputwin._reports.report import Device, Report
 from gputwin._units import format_size
 
 _BAR = 12
+_MOST_LINES = 3
+_MOST_FAILURES = 3
 
 
 def console(stderr: bool) -> Console:
@@ -28,49 +36,121 @@ def print_table(out: Console, table: Table) -> None:
 
 
 def show(report: Report) -> None:
-    out = console(stderr=True)
-    out.print()
-    out.print(_headline(report))
+    out = console(stderr=report.seconds is not None)  # A run's standard output is its program's.
+    if report.seconds is not None:
+        out.print()
+    style = "bold red" if report.exit_code else "bold green"
+    headline = (
+        ("gputwin: ", "bold"),
+        (wording.outcome(report), style),
+        f" {wording.circumstances(report)}",
+    )
+    out.print(Text.assemble(*headline), soft_wrap=True)
     used = [device for device in report.devices if device.peak_reserved or device.out_of_memory]
     if used:
         print_table(out, _devices(used, out.options.ascii_only))
-    if report.caveats:
-        notes = Table.grid(padding=(0, 1))
-        for caveat in report.caveats:
-            notes.add_row(Text("caveat:", "yellow"), caveat)
+        highest = max(used, key=lambda device: device.peak_allocated)
+        for device in used:
+            for failure in device.out_of_memory_errors[:_MOST_FAILURES]:
+                print_table(out, _failure(device, failure))
+            if device.peak and (device.replay or (device is highest and not device.out_of_memory)):
+                print_table(out, _moment(_notes(), f"GPU {device.index} peak:", device.peak))
+            if device.replay:
+                print_table(out, _replay(device, device.replay))
+    notes = _notes()
+    if hidden := sum(max(len(device.out_of_memory_errors) - _MOST_FAILURES, 0) for device in used):
+        notes.add_row(
+            "also:", f"{hidden} other out-of-memory errors, which --json and --html explain"
+        )
+    for caveat in report.caveats:
+        notes.add_row(Text("caveat:", "yellow"), wording.printable(caveat))
+    if notes.rows:
         print_table(out, notes)
 
 
-def _headline(report: Report) -> Text:
-    if report.signal:
-        outcome = f"killed by {report.signal}", "bold red"
-    elif report.exit_code:
-        outcome = f"failed with exit code {report.exit_code}", "bold red"
-    else:
-        outcome = "finished", "bold green"
-    count, processes = len(report.devices), len(report.processes)
-    where = f"{count} virtual {report.devices[0].name}"
-    if not processes:
-        where += ", which nothing used"
-    elif processes > 1:
-        where += f", used by {processes} processes"
-    return Text.assemble(
-        ("gputwin: ", "bold"), outcome, f" after {report.seconds:.1f} s on {where}"
+def _notes() -> Table:
+    notes = Table.grid(padding=(0, 1))
+    notes.add_column(no_wrap=True, style="bold")
+    notes.add_column()
+    return notes
+
+
+def _moment(notes: Table, title: str, moment: Moment) -> Table:
+    notes.add_row(title, wording.shares(moment))
+    lines = Table.grid(padding=(0, 2))
+    lines.add_column(justify="right", no_wrap=True, min_width=11)
+    lines.add_column(style="cyan", no_wrap=True)
+    lines.add_column(style="dim", max_width=70, overflow="crop")
+    for holder in moment.lines[:_MOST_LINES]:
+        code = Text(wording.detail(holder.location), no_wrap=True)
+        lines.add_row(format_size(holder.bytes), wording.place(holder.location), code)
+    if lines.rows:
+        notes.add_row("", lines)
+    notes.add_row("unused:", wording.unused(moment))
+    return notes
+
+
+def _failure(device: Device, failure: Failure) -> Table:
+    notes = _notes()
+    notes.add_row(
+        Text("out of memory:", "red"), f"on GPU {device.index}, {wording.request(failure)}"
     )
+    notes.add_row(
+        "asked for at:",
+        Text.assemble(
+            (wording.place(failure.location), "cyan"),
+            "  ",
+            (wording.detail(failure.location), "dim"),
+        ),
+    )
+    _moment(notes, "held:", failure.memory).add_row("fix:", wording.remedy(failure))
+    return notes
+
+
+def _replay(device: Device, replay: Replay) -> Table:
+    notes, trials = _notes(), Table.grid(padding=(0, 2))
+    trials.add_column(justify="right", no_wrap=True, min_width=11)
+    for trial in replay.trials:
+        size = format_size(trial.peak_reserved) if trial.fits else Text("does not fit", "red")
+        trials.add_row(size, wording.setting(trial.alloc_conf))
+    notes.add_row("replay:", wording.fidelity(replay))
+    notes.add_row("reserved:", trials)
+    notes.add_row(
+        "result:", Text(wording.verdict(device, replay), "green" if replay.best else "red")
+    )
+    return notes
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on standard error, where that is a terminal."""
+    from rich.progress import Progress
+
+    out = console(stderr=True)
+    with Progress(console=out, transient=True, disable=not out.is_terminal) as bar:
+        task = bar.add_task("opening", total=None)
+        yield lambda name, done, total: bar.update(
+            task, description=name, completed=done, total=total
+        )
 
 
 def _devices(devices: list[Device], ascii_only: bool) -> Table:
     table = Table(box=None, header_style="dim", pad_edge=False)
-    for title in "GPU", "peak allocated", "peak reserved", "capacity":
+    for title in "GPU", "peak allocated", "peak reserved":
         table.add_column(title, justify="right", no_wrap=True)
-    table.add_column("used, with the context", no_wrap=True)
+    if devices[0].capacity:
+        table.add_column("capacity", justify="right", no_wrap=True)
+        table.add_column("used, with the context", no_wrap=True)
     full, empty = "#-" if ascii_only else "█░"
     for device in devices:
+        sizes = map(format_size, (device.peak_allocated, device.peak_reserved))
+        if not device.capacity:
+            table.add_row(str(device.index), *sizes)
+            continue
         share = (device.peak_reserved + device.overhead) / device.capacity
-        filled = max(round(share * _BAR), 1)
+        filled = min(max(round(share * _BAR), 1), _BAR)
         colour = "red" if device.out_of_memory else "yellow" if share > 0.9 else "green"
         label = ("out of memory", "bold red") if device.out_of_memory else f"{share:.1%}"
         bar = Text.assemble((full * filled, colour), (empty * (_BAR - filled), "dim"), " ", label)
-        sizes = device.peak_allocated, device.peak_reserved, device.capacity
-        table.add_row(str(device.index), *map(format_size, sizes), bar)
+        table.add_row(str(device.index), *sizes, format_size(device.capacity), bar)
     return table

@@ -2,10 +2,11 @@
 
 Nothing waits for the process to exit, since it may be killed. A record is two files. NAME.jsonl
 gets a line when a device or a caveat first comes up, which names slots of NAME.slots, an array of
-64-bit integers that the process keeps mapped.
+64-bit integers that the process keeps mapped. Each device also has a journal.
 """
 
 import atexit
+import contextlib
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 from gputwin import _system
+from gputwin._runtime.allocator.journal import Journal, StackTable
 
 FOLDER_VARIABLE: Final = "GPUTWIN_RECORDS"
 ALLOCATED: Final = 0
@@ -28,8 +30,9 @@ _SLOTS: Final = 4096
 class DeviceLedger:
     """A device's peaks over the whole life of the process."""
 
-    def __init__(self, slots: memoryview) -> None:
-        self.slots = slots
+    def __init__(self, slots: memoryview | None = None, journal: Journal | None = None) -> None:
+        self.slots = slots or memoryview(bytearray(8 * _DEVICE_SLOTS)).cast("q")
+        self.journal = journal
 
     def note_reserved(self, size: int) -> None:
         self.slots[RESERVED] = max(self.slots[RESERVED], size)
@@ -46,6 +49,7 @@ class Record:
         self._taken = 0
         self._caveats: dict[tuple[str, str], memoryview] = {}
         self._path: str | None = None
+        self._stacks: StackTable | None = None
         memory: Any = bytearray(8 * _SLOTS)
         folder = os.environ.get(FOLDER_VARIABLE)
         if folder and os.path.isdir(folder):  # It is gone if this process outlived the launcher.
@@ -56,8 +60,16 @@ class Record:
         self._slots = memoryview(memory).cast("q")
         self._declare(0, pid=os.getpid(), command=sys.orig_argv)
 
-    def device(self, index: int, uuid: str) -> DeviceLedger:
-        return DeviceLedger(self._declare(_DEVICE_SLOTS, device=index, uuid=uuid))
+    def device(self, index: int, uuid: str, settings: str) -> DeviceLedger:
+        slots, journal = (
+            self._declare(_DEVICE_SLOTS, device=index, uuid=uuid, settings=settings),
+            None,
+        )
+        if self._path is not None:
+            with contextlib.suppress(OSError):  # The report then says that it cannot explain.
+                self._stacks = self._stacks or StackTable(f"{self._path}.stacks")
+                journal = Journal(f"{self._path}.{index}", self._stacks)
+        return DeviceLedger(slots, journal)
 
     def caveat(self, text: str, unit: str = "") -> None:
         """Note that something is not modelled. With a unit, the report gives a count."""
@@ -90,6 +102,8 @@ def spell_caveat(text: str, unit: str, count: int) -> str:
 
 class DevicePeaks(NamedTuple):
     uuid: str
+    settings: str
+    journal: str  # The start of its parts' names.
     allocated: int
     requested: int
     reserved: int
@@ -99,6 +113,7 @@ class DevicePeaks(NamedTuple):
 class ProcessRecord(NamedTuple):
     pid: int
     command: list[str]
+    stacks: str  # The file with the stacks that its journals name.
     devices: list[DevicePeaks]
     caveats: list[tuple[str, str, int]]  # The text, the unit and the count.
 
@@ -114,9 +129,16 @@ def read_records(folder: str) -> Iterator[ProcessRecord]:
             slots = memoryview(numbers.read()).cast("q")
         if lines:
             devices = [
-                DevicePeaks(line["uuid"], *slots[line["slot"] : line["slot"] + _DEVICE_SLOTS])
+                DevicePeaks(
+                    line["uuid"],
+                    line["settings"],
+                    f"{path}.{line['device']}",
+                    *slots[line["slot"] : line["slot"] + _DEVICE_SLOTS],
+                )
                 for line in lines
                 if "device" in line
             ]
             caveats = [(c["caveat"], c["unit"], slots[c["slot"]]) for c in lines if "caveat" in c]
-            yield ProcessRecord(lines[0]["pid"], lines[0]["command"], devices, caveats)
+            yield ProcessRecord(
+                lines[0]["pid"], lines[0]["command"], f"{path}.stacks", devices, caveats
+            )

@@ -108,7 +108,8 @@ class Session:
         return device
 
     def _open_ledger(self, device: int) -> DeviceLedger:
-        return self._runtime.record.device(device, self.driver.properties(device).uuid)
+        uuid = self.driver.properties(device).uuid
+        return self._runtime.record.device(device, uuid, self.allocator.settings.text)
 
 
 class Runtime:

@@ -92,7 +92,7 @@ class Stream:
 
 
 class ExternalStream(Stream):
-    """Another library's stream: a handle that it keeps alive, or anything with `__cuda_stream__`."""
+    """Another library's stream: a handle that it keeps alive, or what has `__cuda_stream__`."""
 
     __module__ = "gputwin.cuda"
 

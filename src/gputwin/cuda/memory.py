@@ -2,10 +2,13 @@
 
 import collections
 import operator
+import os
+import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from gputwin import _system
 from gputwin._runtime.runtime import RUNTIME
 from gputwin.cuda import _summary
 from gputwin.cuda._devices import Device, _get_device_index
@@ -145,6 +148,50 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 def memory_snapshot() -> list[dict[str, Any]]:
     """The segments of all devices, with their blocks."""
     return RUNTIME.session().allocator.segments() if RUNTIME.initialized else []
+
+
+def _record_memory_history(
+    enabled: str | bool | None = "all",
+    context: str | None = "all",
+    stacks: str = "all",
+    max_entries: int = sys.maxsize,
+    device: Device = None,
+    clear_history: bool = False,
+    *,
+    skip_actions: Iterable[str] | None = None,
+) -> None:
+    """Record the allocator's events on all devices, as PyTorch does, with Python stacks only.
+
+    `enabled` is "all", "state" for live blocks only, or None to stop and forget. `context` says
+    what gets a stack: live blocks ("state"), allocations too ("alloc" or "all"), or nothing.
+    """
+    enabled = {True: "all", False: None}.get(enabled, enabled)  # type: ignore[arg-type]
+    if enabled not in ("state", "all", None):
+        raise RuntimeError("expected state to be 'state', 'all', or None")
+    if context not in _CONTEXTS:
+        raise RuntimeError("expected context to be 'state', 'alloc', 'all', or None")
+    if stacks not in ("python", "all"):
+        raise RuntimeError("expected stacks to be 'python', or 'all'")
+    length = (
+        None if enabled is None else max(operator.index(max_entries), 1) if enabled == "all" else 1
+    )
+    RUNTIME.session().allocator.record_history(
+        length, _CONTEXTS[context], clear_history, list(skip_actions or ())
+    )
+
+
+_CONTEXTS = {None: 0, "state": 1, "alloc": 2, "all": 2}
+
+
+def _snapshot(device: Device = None) -> dict[str, Any]:
+    """All devices' segments and recorded events, in the format of PyTorch's memory viewer."""
+    return RUNTIME.session().allocator.snapshot()
+
+
+def _dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") -> None:
+    import pickle
+
+    _system.write_atomically(filename, pickle.dumps(_snapshot(), protocol=4))
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:

@@ -7,7 +7,7 @@ import torch
 
 from gputwin import cuda
 from gputwin._pytorch.backend import Backend
-from gputwin._pytorch.bridge import BRIDGE, unsupported
+from gputwin._pytorch.bridge import BRIDGE, caveat, unsupported
 from gputwin._pytorch.patches.patcher import Patcher
 from gputwin._runtime.allocator.blocks import PoolId
 from gputwin._runtime.runtime import RUNTIME
@@ -49,7 +49,12 @@ def apply(patcher: Patcher, backend: Backend) -> None:
         setMemoryFraction=lambda share, device: BRIDGE.session().set_memory_fraction(device, share),
         getMemoryFraction=cuda.get_per_process_memory_fraction,
         memorySnapshot=_snapshot,
-        isHistoryEnabled=lambda: False,
+        record_memory_history=_record_history,
+        record_memory_history_legacy=_record_history_legacy,
+        isHistoryEnabled=lambda: RUNTIME.initialized and _allocator().history.enabled,
+        memoryMetadataSupported=lambda: True,
+        getMemoryMetadata=lambda: _allocator().history.metadata,
+        setMemoryMetadata=lambda text: setattr(_allocator().history, "metadata", str(text)),
         getAllocatorBackend=lambda: "native",
         cudaCachingAllocator_is_enabled=lambda: True,
         cudaCachingAllocator_raw_alloc=lambda size, stream: cuda.caching_allocator_alloc(
@@ -87,8 +92,37 @@ def _begin_stream_to_pool(device: int, id: PoolId) -> None:
     _allocator().begin_pool(device, id, lambda stream: stream == handle)
 
 
-def _snapshot(pool: tuple[int, ...] | None) -> dict[str, Any]:
+def _record_history(
+    enabled: str | None,
+    context: str | None,
+    stacks: str,
+    length: int,
+    clear: bool,
+    _compile: bool,
+    _annotations: bool,
+    skipped: list[str],
+    *rest: bool,
+) -> None:
+    torch.cuda._lazy_init()
+    cuda.memory._record_memory_history(
+        enabled, context, stacks, length, None, clear, skip_actions=skipped
+    )
+    if enabled:
+        caveat("Memory history has Python stacks of allocations, but none of C++ or of frees")
+
+
+def _record_history_legacy(
+    enabled: bool, of_blocks: bool, length: int, of_events: bool, _cpp: bool, *rest: Any
+) -> None:
+    context = "alloc" if of_events else "state" if of_blocks else None
+    _record_history("all" if enabled else None, context, "python", length, *rest)
+
+
+def _snapshot(choice: tuple[int, ...] | None) -> dict[str, Any]:
+    """`choice` is a pool's id, which `memory_snapshot` gives when it wants segments only."""
+    if not RUNTIME.initialized:
+        return {"segments": [], "device_traces": []}
+    if choice is None:
+        return cuda.memory._snapshot()
     segments = cuda.memory_snapshot()
-    if pool and pool[:2] != (0, 0):
-        segments = [segment for segment in segments if segment["segment_pool_id"] == pool[:2]]
-    return {"segments": segments, "device_traces": [[] for _ in range(cuda.device_count())]}
+    return {"segments": [s for s in segments if choice[:2] in ((0, 0), s["segment_pool_id"])]}

@@ -13,14 +13,7 @@ _FEATURES = {
         "_cuda_getCheckpointState",
         "_cuda_setCheckpointPoolState",
     ),
-    "memory history": (
-        *("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"),
-        *(
-            "_cuda_setMemoryMetadata",
-            "_cuda_getMemoryMetadata",
-            "_cuda_attach_out_of_memory_observer",
-        ),
-    ),
+    "observers of out-of-memory errors": ("_cuda_attach_out_of_memory_observer",),
     "custom CUDA allocators": (
         *("_cuda_customAllocator", "_cuda_changeCurrentAllocator", "_cuda_getAllocator"),
         *("_cuda_cudaCachingAllocator_enable", "_cuda_cudaHostAllocator"),

@@ -1,5 +1,7 @@
 """Segments, the blocks that they are cut into, and the sorted lists of free ones."""
 
+from gputwin._runtime.allocator.stacks import Stack
+
 PoolId = tuple[int, int]
 
 
@@ -88,14 +90,19 @@ class Segment:
         self.rank = rank  # Of two equal blocks, the one with the lower rank is used.
         self.page_size = 0  # Not 0 in an expandable segment.
         self.first: Block | None = None
+        self.holes: list[Block] = []  # Its unmapped blocks, in order.
 
-    def blocks(self) -> list["Block"]:
-        found = []
+    def stretches(self) -> list[list["Block"]]:
+        """Its blocks, in runs of mapped memory."""
+        runs: list[list[Block]] = [[]]
         block = self.first
         while block is not None:
-            found.append(block)
+            if block.mapped:
+                runs[-1].append(block)
+            else:
+                runs.append([])
             block = block.next
-        return found
+        return [run for run in runs if run]
 
 
 class Block:
@@ -112,6 +119,7 @@ class Block:
         self.streams: list[tuple[int, int]] | None = None  # Recorded users: device and stream.
         self.events = 0
         self.cached_at = 0
+        self.stack: Stack | None = None  # Where it was allocated, if that was recorded.
 
     def is_split(self) -> bool:
         return self.prev is not None or self.next is not None

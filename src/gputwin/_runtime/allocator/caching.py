@@ -13,8 +13,9 @@ from gputwin._runtime.allocator.blocks import Block, PoolId
 from gputwin._runtime.allocator.device import DeviceAllocator, Route
 from gputwin._runtime.allocator.fences import StreamIds
 from gputwin._runtime.allocator.gate import GATE
+from gputwin._runtime.allocator.history import History
 from gputwin._runtime.allocator.pinned import PinnedAllocator
-from gputwin._runtime.allocator.settings import UNLIMITED, Settings
+from gputwin._runtime.allocator.settings import Settings
 from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._runtime.record import DeviceLedger
 
@@ -30,6 +31,7 @@ class CachingAllocator:
         self.freed: list[int] = []  # Append an address to free it.
         self.fetch_freed: Callable[[], object] | None = None  # Adds those of a native queue.
         self.stream_ids: StreamIds = {}
+        self.history = History()
         self._driver = driver
         self._open_ledger = open_ledger
         self._devices: list[DeviceAllocator | None] = [None] * driver.device_count()
@@ -98,8 +100,7 @@ class CachingAllocator:
         self._guarded(self._empty_cache)
 
     def stats(self, device: int) -> dict[str, Any]:
-        max_split = self.settings.max_split_size
-        shown = -1 if max_split == UNLIMITED else max_split
+        shown = self.settings.shown_max_split_size()
         return self._guarded(lambda: self._device(device).stats.as_dict(shown))
 
     def reset_peaks(self, device: int) -> None:
@@ -119,6 +120,15 @@ class CachingAllocator:
 
     def segments(self) -> list[dict[str, Any]]:
         return self._guarded(self._segments)
+
+    def snapshot(self) -> dict[str, Any]:
+        return self._guarded(self._snapshot)
+
+    def record_history(
+        self, length: int | None, stacks: int, clear: bool, skipped: list[str]
+    ) -> None:
+        """Keep so many events, or none. `stacks` is 1 for live blocks, and 2 for events too."""
+        self._guarded(lambda: self._record_history(length, stacks, clear, skipped))
 
     def empty_pinned_cache(self) -> None:
         self._guarded(self._pinned.empty_cache)
@@ -183,7 +193,7 @@ class CachingAllocator:
             GATE.hold_signals()
             ledger = self._open_ledger(device)
             allocator = DeviceAllocator(
-                self._driver, device, self.settings, self.stream_ids, ledger
+                self._driver, device, self.settings, self.stream_ids, ledger, self.history
             )
             self._devices[device] = allocator
         return allocator
@@ -200,6 +210,7 @@ class CachingAllocator:
     def _empty_cache(self) -> None:
         for allocator in self._devices:
             if allocator is not None:
+                allocator.begin_call()
                 allocator.empty_cache()
 
     def _segments(self) -> list[dict[str, Any]]:
@@ -208,8 +219,22 @@ class CachingAllocator:
             for allocator in self._devices
             if allocator is not None
             for _, segment in sorted(allocator.segments.by_address.items())
-            for entry in snapshot.describe(segment)
+            for entry in snapshot.describe(segment, self.history.block_stacks)
         ]
+
+    def _snapshot(self) -> dict[str, Any]:
+        traces = [allocator.log.trace() if allocator else [] for allocator in self._devices]
+        return snapshot.describe_all(self._segments(), traces, self.settings)
+
+    def _record_history(
+        self, length: int | None, stacks: int, clear: bool, skipped: list[str]
+    ) -> None:
+        history, enabled = self.history, length is not None
+        history.enabled, history.length, history.skipped = enabled, length or 0, skipped
+        history.block_stacks, history.trace_stacks = enabled and stacks > 0, stacks > 1
+        for allocator in self._devices:
+            if allocator is not None and (clear or not enabled):
+                allocator.log.entries.clear()
 
     def _begin_pool(
         self, allocator: DeviceAllocator, id: PoolId, accepts: Callable[[int], bool]

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from gputwin._drivers.protocol import Driver
-from gputwin._runtime.allocator import oom, reclaim
+from gputwin._runtime.allocator import events, oom, reclaim
 from gputwin._runtime.allocator.blocks import Block, FreeList, Pool, PoolId
 from gputwin._runtime.allocator.fences import Fences, StreamIds
 from gputwin._runtime.allocator.gate import GATE
+from gputwin._runtime.allocator.history import History, Log
 from gputwin._runtime.allocator.segments import Segments
 from gputwin._runtime.allocator.settings import MIN_BLOCK, SMALL_LIMIT, UNLIMITED, Settings
 from gputwin._runtime.allocator.stats import DeviceStats
@@ -24,11 +25,18 @@ class Route:
 
 class DeviceAllocator:
     def __init__(
-        self, driver: Driver, device: int, settings: Settings, ids: StreamIds, ledger: DeviceLedger
+        self,
+        driver: Driver,
+        device: int,
+        settings: Settings,
+        ids: StreamIds,
+        ledger: DeviceLedger,
+        history: History,
     ) -> None:
         self.settings = settings
         self.stats = DeviceStats()
-        self.segments = Segments(driver, device, settings, self.stats)
+        self.log = Log(history, ledger.journal)
+        self.segments = Segments(driver, device, settings, self.stats, self.log)
         self.default_pool = Pool((0, 0))
         self.pools: dict[PoolId, Pool] = {}
         self.routes: list[Route] = []
@@ -43,6 +51,7 @@ class DeviceAllocator:
         self.limit = int(fraction * self.segments.capacity) if fraction < 1 else -1
 
     def allocate(self, request: int, stream: int) -> Block:
+        self.begin_call()
         if self._fences.count:
             GATE.hold_signals()
             self._fences.poll(self._pass_fence)
@@ -53,6 +62,25 @@ class DeviceAllocator:
         if block is None:
             GATE.hold_signals()
             block = self._obtain(home, size, request)
+        self._hand_out(block, size, request)
+        return block
+
+    def begin_call(self) -> None:
+        log = self.log
+        if log.is_on():
+            log.begin_call()
+            if log.journal is not None and log.journal.is_long():
+                log.turn_page(self._most_allocated, list(self.segments.by_address.values()))
+
+    def place(self, block: Block, address: int, size: int, request: int) -> Block:
+        """Hand out given bytes of a free block, to restore a recorded state."""
+        home = block.segment.home
+        home.remove(block)
+        if block.address < address:
+            head, block = block, block.split(address - block.address)
+            home.add(head)
+        if size < block.size:
+            home.add(block.split(size))
         self._hand_out(block, size, request)
         return block
 
@@ -67,6 +95,8 @@ class DeviceAllocator:
         block.streams = None
         block.allocated = False
         self._count_allocated(block, -1)
+        if self.log.is_on():
+            self.log.note_block(events.FREE_REQUESTED if block.events else events.FREE, block)
         if not block.events:
             self._cache(block)
 
@@ -86,6 +116,7 @@ class DeviceAllocator:
     def empty_pool(self, pool: Pool) -> None:
         """Release a pool that has lost its last user now, not at the next `empty_cache`."""
         if not pool.users:
+            self.begin_call()
             self._wait_for(pool)
             self._release_if_unused(pool)
 
@@ -124,7 +155,7 @@ class DeviceAllocator:
         ceiling = self.limit if self.limit >= 0 else segments.capacity
         if settings.throw_on_oom and stats.reserved_bytes.all.current + wanted > ceiling:
             stats.counts["num_oom_rejections"] += 1
-            self._ledger.note_out_of_memory()
+            self._note_failure(home, size)
             raise OutOfMemoryError(oom.describe_rejection(request))
         block = self._ask_driver(home, size) or self._borrow(home, size)
         if block is None and settings.max_split_size != UNLIMITED:  # noqa: SIM102
@@ -136,11 +167,18 @@ class DeviceAllocator:
             block = self._ask_driver(home, size)
         if block is None:
             stats.counts["num_ooms"] += 1
-            self._ledger.note_out_of_memory()
+            self._note_failure(home, size)
             raise OutOfMemoryError(
                 oom.describe_failure(segments, wanted, self.limit, self._cached_in_pools())
             )
         return block
+
+    def _note_failure(self, home: FreeList, size: int) -> None:
+        self._ledger.note_out_of_memory()
+        free: int = self.segments.driver.mem_info(self.segments.device)[0]
+        room = self.stats.reserved_bytes.all.current + free
+        room = min(room, self.limit) if self.limit >= 0 else room
+        self.log.note(events.OOM, free, size, room, home, self.log.stack)
 
     def _ask_driver(self, home: FreeList, size: int) -> Block | None:
         wanted, reserved = self.settings.segment_size(size), self.stats.reserved_bytes.all
@@ -187,6 +225,9 @@ class DeviceAllocator:
         block.requested = request
         self._count_allocated(block, 1)
         self._count_active(block, 1)
+        block.stack = self.log.stack if self.log.is_on() else None
+        if self.log.is_on():
+            self.log.note_block(events.ALLOC, block)
         allocated, requested = stats.allocated_bytes.all.current, stats.requested_bytes.all.current
         if allocated > self._most_allocated:
             self._most_allocated = self._ledger.slots[ALLOCATED] = allocated
@@ -228,6 +269,7 @@ class DeviceAllocator:
     def _pass_fence(self, block: Block) -> None:
         block.events -= 1
         if not block.events:
+            self.log.note_block(events.FREE_COMPLETED, block)
             self._cache(block)
 
     def _wait_for(self, pool: Pool | None) -> None:

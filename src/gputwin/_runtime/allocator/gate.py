@@ -56,6 +56,12 @@ class Gate:
         if self._holding:
             self._release_signals()
 
+    def __enter__(self) -> None:
+        self.enter()
+
+    def __exit__(self, *exception: object) -> None:
+        self.leave()
+
     def hold_signals(self) -> None:
         """Call this before a driver. Compiled code runs no signal handler; the interpreter does."""
         for _ in range(_ATTEMPTS):

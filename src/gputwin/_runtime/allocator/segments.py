@@ -1,7 +1,9 @@
 """Getting memory from the driver and giving it back, as whole segments or page by page."""
 
 from gputwin._drivers.protocol import Driver, DriverError, Status
+from gputwin._runtime.allocator import events
 from gputwin._runtime.allocator.blocks import Block, FreeList, Segment
+from gputwin._runtime.allocator.history import Log
 from gputwin._runtime.allocator.settings import SMALL_SEGMENT, Settings
 from gputwin._runtime.allocator.stats import DeviceStats, PoolStat
 from gputwin._units import round_up
@@ -10,13 +12,17 @@ from gputwin._units import round_up
 class Segments:
     """All segments of one device. Blocks that it returns are free and in no list."""
 
-    def __init__(self, driver: Driver, device: int, settings: Settings, stats: DeviceStats) -> None:
+    def __init__(
+        self, driver: Driver, device: int, settings: Settings, stats: DeviceStats, log: Log
+    ) -> None:
         self.driver = driver
         self.device = device
         self.settings = settings
         self.stats = stats
         self.capacity: int = driver.properties(device).total_memory
         self.by_address: dict[int, Segment] = {}
+        self.log = log
+        self.ranked_by_age = True  # Before torch 2.14, the lower address won a tie.
         self._made = 0
 
     def allocate(self, home: FreeList, size: int) -> Block | None:
@@ -49,6 +55,20 @@ class Segments:
         home.remove(block)
         return block
 
+    def map_at(self, home: FreeList, address: int, size: int) -> Block | None:
+        """Map given addresses, to restore a recorded state. They must lie past all mapped ones."""
+        holes = home.expandable[-1].holes if home.expandable else []
+        hole = holes[-1] if holes else None
+        if hole is None or not hole.address <= address <= hole.address + hole.size - size:
+            hole = self._reserve(home, size)
+        if hole.address < address:
+            hole = hole.split(address - hole.address)
+            hole.segment.holes.append(hole)
+        block = self._map(hole, size)
+        if block is not None:
+            home.remove(block)
+        return block
+
     def release(self, block: Block) -> None:
         """Give back what the driver will take of a free block: all, some pages, or nothing."""
         segment = block.segment
@@ -61,7 +81,9 @@ class Segments:
             self._count_segment(block, -1)
 
     def _add(self, home: FreeList, address: int, size: int) -> Block:
-        segment = Segment(home, self.device, address, size, self._made)
+        segment = Segment(
+            home, self.device, address, size, self._made if self.ranked_by_age else address
+        )
         self._made += 1
         self.by_address[address] = segment
         home.owner.pool.segments += 1
@@ -77,9 +99,14 @@ class Segments:
         self.stats.segment.add(block.segment.small, sign)
         if block.size >= self.settings.max_split_size:
             self.stats.oversize_segments.add(sign)
-        self._count_reserved(block.segment, sign * block.size)
+        self._count_reserved(block.segment, block.address, sign * block.size)
 
-    def _count_reserved(self, segment: Segment, change: int) -> None:
+    def _count_reserved(self, segment: Segment, address: int, change: int) -> None:
+        if segment.page_size:
+            action = events.SEGMENT_MAP if change > 0 else events.SEGMENT_UNMAP
+        else:
+            action = events.SEGMENT_ALLOC if change > 0 else events.SEGMENT_FREE
+        self.log.note_segment(action, segment, address, abs(change))
         stats, pool = self.stats, segment.home.owner.pool.id
         stats.reserved_bytes.add(segment.small, change)
         stats.counts["num_device_alloc" if change > 0 else "num_device_free"] += 1
@@ -89,21 +116,25 @@ class Segments:
     def _room_for(self, home: FreeList, size: int) -> Block:
         """The start of the first run of free and unmapped blocks that is long enough."""
         for segment in home.expandable:
-            start, length = None, 0
-            for block in segment.blocks():
-                if block.active:
-                    start, length = None, 0
-                    continue
-                start = start or block
-                length += block.size
-                if length >= size and not (start is block and block.mapped):
+            for hole in segment.holes:
+                before = hole.prev
+                start = before if before is not None and before.is_free() else hole
+                block: Block | None = start
+                length = 0
+                while block is not None and not block.active and length < size:
+                    length, block = length + block.size, block.next
+                if length >= size:
                     return start
+        return self._reserve(home, size)
+
+    def _reserve(self, home: FreeList, size: int) -> Block:
         page = SMALL_SEGMENT if home.owner.small else self.settings.large_segment_size
         # An eighth more than the device has, so that unmapped holes need not be filled first.
         span = round_up(max(self.capacity + self.capacity // 8, size), page)
         block = self._add(home, self.driver.address_reserve(self.device, span), span)
         block.mapped = False
         block.segment.page_size = page
+        block.segment.holes.append(block)
         home.expandable.append(block.segment)
         return block
 
@@ -120,12 +151,12 @@ class Segments:
             if error.error_code != Status.OUT_OF_MEMORY:
                 raise
             return None
-        if size < hole.size:
-            hole.split(size)
+        index = segment.holes.index(hole)
+        segment.holes[index : index + 1] = [hole.split(size)] if size < hole.size else []
         hole.mapped = True
         block = hole.merge_with_free_neighbours()
         segment.home.add(block)
-        self._count_reserved(segment, size)
+        self._count_reserved(segment, end - size, size)
         return block
 
     def _unmap(self, block: Block) -> None:
@@ -146,11 +177,14 @@ class Segments:
         block.mapped = False
         before, after = block.prev, block.next
         if after is not None and not after.mapped:
+            segment.holes.remove(after)
             block.absorb(after)
         if before is not None and not before.mapped:
             before.absorb(block)
             block = before
-        self._count_reserved(segment, start - end)
+        else:
+            segment.holes = sorted([*segment.holes, block], key=lambda hole: hole.address)
+        self._count_reserved(segment, start, start - end)
         if not block.is_split():
             self.driver.address_free(self.device, segment.address, segment.size)
             segment.home.expandable.remove(segment)

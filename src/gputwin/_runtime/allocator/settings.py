@@ -124,6 +124,9 @@ class Settings:
         self._require_segment_size("max_split_size_mb", self.max_split_size)
         self._require_segment_size("max_non_split_rounding_mb", self.max_non_split_rounding)
 
+    def shown_max_split_size(self) -> int:
+        return -1 if self.max_split_size == UNLIMITED else self.max_split_size
+
     def block_size(self, request: int) -> int:
         if self.rounds_by_division and request > MIN_BLOCK:
             power = request.bit_length() - 1

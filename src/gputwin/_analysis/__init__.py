@@ -1,0 +1,1 @@
+"""Reading traces of an allocator, replaying them, and explaining them. No torch."""

@@ -1,0 +1,140 @@
+"""Who holds the memory at a moment of a trace, and why the rest cannot be used."""
+
+import bisect
+import collections
+import dataclasses
+import functools
+
+from gputwin._analysis.origins import Category, Origin, origin_of
+from gputwin._analysis.playback import Life, Playback
+from gputwin._analysis.ranges import Extent
+from gputwin._runtime.allocator.stacks import Frame
+
+_MOST_LINES = 50
+
+
+@dataclasses.dataclass
+class Line:
+    file: str | None  # None where the allocation has no Python stack.
+    line: int
+    function: str
+    code: str = ""
+
+    @classmethod
+    def of(cls, frame: Frame | None) -> "Line":
+        return cls(*frame) if frame else cls(None, 0, "")
+
+
+@dataclasses.dataclass
+class Holder:
+    location: Line
+    category: Category  # Of most of its bytes.
+    bytes: int
+    blocks: int
+
+
+@dataclasses.dataclass
+class Moment:
+    """`reserved` is the sum of `allocated`, `awaiting_streams`, `fragmentation` and `cached`."""
+
+    allocated: int
+    reserved: int
+    awaiting_streams: int  # Freed, but another stream may still be using it.
+    fragmentation: int  # Free, in segments that cannot be given back since they hold a block.
+    cached: int  # Free, in segments that hold nothing.
+    largest_free_block: int
+    categories: dict[Category, int]
+    lines: list[Holder]
+
+
+@dataclasses.dataclass
+class Layout:
+    """A segment and its blocks, in order."""
+
+    extent: Extent
+    blocks: list[Life]
+
+    def gaps(self) -> list[tuple[int, int]]:
+        """The start and the size of each free stretch."""
+        starts = [self.extent.address, *(block.address + block.size for block in self.blocks)]
+        ends = [*(block.address for block in self.blocks), self.extent.end]
+        return [
+            (start, end - start) for start, end in zip(starts, ends, strict=True) if start < end
+        ]
+
+
+class Explainer:
+    def __init__(self, playback: Playback) -> None:
+        self.playback = playback
+        self.origin = functools.cache(lambda stack: origin_of(playback.trace.stacks[stack]))
+
+    def label(self, life: Life) -> Origin:
+        origin: Origin = self.origin(life.stack)
+        if origin.category is Category.OPTIMIZER_STATE and self._ends_within_its_step(life):
+            return origin._replace(category=Category.WORKSPACES)
+        if (
+            not life.stack
+            and life.born >= self.playback.trace.start
+            and len(self.playback.trace.stacks) > 1
+        ):
+            return origin._replace(category=Category.GRADIENTS)  # Autograd's threads have no stack.
+        return origin
+
+    def layouts(self, row: int) -> list[Layout]:
+        layouts = [Layout(extent, []) for extent in self.playback.extents_at(row)]
+        starts = [layout.extent.address for layout in layouts]
+        for life in sorted(self.playback.blocks_at(row), key=lambda life: life.address):
+            index = bisect.bisect_right(starts, life.address) - 1
+            if index >= 0 and life.address < layouts[index].extent.end:
+                layouts[index].blocks.append(life)
+        return layouts
+
+    def moment(self, row: int) -> Moment:
+        categories, waiting = dict.fromkeys(Category, 0), 0
+        sizes: dict[Frame | None, collections.Counter[Category]] = collections.defaultdict(
+            collections.Counter
+        )
+        counts: collections.Counter[Frame | None] = collections.Counter()
+        for life in self.playback.blocks_at(row):
+            if life.released <= row:
+                waiting += life.size
+                continue
+            line, category = self.label(life)
+            categories[category] += life.size
+            sizes[line][category] += life.size
+            counts[line] += 1
+        holders = [
+            Holder(Line.of(line), own.most_common(1)[0][0], own.total(), counts[line])
+            for line, own in sizes.items()
+        ]
+        holders.sort(key=lambda holder: -holder.bytes)
+        gaps = [
+            (size, bool(layout.blocks)) for layout in self.layouts(row) for _, size in layout.gaps()
+        ]
+        return Moment(
+            allocated=self.playback.allocated[row],
+            reserved=self.playback.reserved[row],
+            awaiting_streams=waiting,
+            fragmentation=sum(size for size, pinned in gaps if pinned),
+            cached=sum(size for size, pinned in gaps if not pinned),
+            largest_free_block=max((size for size, _ in gaps), default=0),
+            categories=categories,
+            lines=holders[:_MOST_LINES],
+        )
+
+    def _ends_within_its_step(self, life: Life) -> bool:
+        """Unlike its state, an optimizer's temporaries are gone before other code allocates."""
+        others = self._rows_outside_optimizers
+        index = bisect.bisect_right(others, life.born)
+        return life.released < (
+            others[index] if index < len(others) else len(self.playback.trace.rows)
+        )
+
+    @functools.cached_property
+    def _rows_outside_optimizers(self) -> list[int]:
+        lives = self.playback.lives
+        return [
+            life.born
+            for life in lives
+            if self.origin(life.stack).category is not Category.OPTIMIZER_STATE
+        ]

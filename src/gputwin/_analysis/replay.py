@@ -1,0 +1,281 @@
+"""Giving a trace's requests to the allocator again, on a device that only hands out addresses."""
+
+import bisect
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+from gputwin._analysis.playback import Playback
+from gputwin._analysis.trace import parse_settings
+from gputwin._drivers.protocol import DeviceProperties, Driver, DriverError, Status
+from gputwin._drivers.virtual.machine import Machine
+from gputwin._runtime.allocator import events
+from gputwin._runtime.allocator.blocks import Block, FreeList, Pool
+from gputwin._runtime.allocator.device import DeviceAllocator, Route
+from gputwin._runtime.allocator.gate import GATE
+from gputwin._runtime.allocator.history import History
+from gputwin._runtime.allocator.settings import SMALL_LIMIT, SMALL_SEGMENT
+from gputwin._runtime.errors import OutOfMemoryError
+from gputwin._runtime.record import DeviceLedger
+
+BOUNDLESS = 1 << 42
+CANDIDATES = (
+    "",
+    "expandable_segments:True",
+    "max_split_size_mb:128",
+    "max_split_size_mb:512",
+    "roundup_power2_divisions:4",
+    "roundup_power2_divisions:16",
+)
+_BATCH = 20_000
+Advance = Callable[[int], None]  # It gets the number of further rows that are done.
+
+
+class _AddressDriver:
+    """As much of a driver as an allocator needs when no stream is ever busy."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self.offer = 0  # The address that the next call should give, if it is not taken.
+        self._sizes: dict[int, int] = {}
+        self._fresh = 1 << 52
+
+    def properties(self, device: int) -> DeviceProperties:
+        return Machine.build().properties(0)._replace(total_memory=self.capacity)
+
+    def process_memory(self, device: int) -> dict[int, int]:
+        return {}
+
+    def mem_info(self, device: int) -> tuple[int, int]:
+        return max(self.capacity - self.used, 0), self.capacity
+
+    def mem_alloc(self, device: int, size: int) -> int:
+        self.mem_map(device, 0, size)
+        return self.address_reserve(device, size)
+
+    def mem_free(self, device: int, address: int) -> None:
+        self.used -= self._sizes.pop(address)
+
+    def address_reserve(self, device: int, size: int) -> int:
+        address, self.offer = self.offer, 0
+        if not address or address in self._sizes:
+            address, self._fresh = self._fresh, self._fresh + size
+        self._sizes[address] = size
+        return address
+
+    def address_free(self, device: int, address: int, size: int) -> None:
+        del self._sizes[address]
+
+    def mem_map(self, device: int, address: int, size: int) -> None:
+        if self.used + size > self.capacity:
+            raise DriverError(Status.OUT_OF_MEMORY)
+        self.used += size
+
+    def mem_unmap(self, device: int, address: int, size: int) -> None:
+        self.used -= size
+
+    def stream_synchronize(self, device: int, stream: int) -> None:
+        """A block comes back when the trace says that it did, so there is nothing to wait for."""
+
+
+class _Replayer:
+    def __init__(self, playback: Playback, settings: str, capacity: int) -> None:
+        self.rows, self.start = playback.trace.rows, playback.trace.start
+        self.driver = _AddressDriver(capacity)
+        driver = cast(Driver, self.driver)
+        self.allocator = DeviceAllocator(
+            driver, 0, parse_settings(settings), {}, DeviceLedger(), History()
+        )
+        self.blocks: dict[int, Block] = {}  # By their recorded address.
+        self.lives = iter(playback.lives)
+
+    def indices(self, first: int, advance: Advance) -> Iterator[range]:
+        for start in range(first, len(self.rows), _BATCH):
+            batch = range(start, min(start + _BATCH, len(self.rows)))
+            yield batch
+            advance(len(batch))
+
+    def pool(self, number: int) -> Pool:
+        id = events.unpack_pool(number)
+        if not number:
+            return self.allocator.default_pool
+        return self.allocator.pools.get(id) or self.allocator.retain_pool(id)
+
+    def allocate(self) -> bool:
+        """Serve the next request. Is it where it was?"""
+        life = next(self.lives)
+        self.free(life.address)
+        self.allocator.routes = [Route(self.pool(life.pool), lambda _: True)] if life.pool else []
+        block = self.blocks[life.address] = self.allocator.allocate(
+            max(life.requested, 1), life.stream
+        )
+        return block.address == life.address
+
+    def free(self, address: int) -> None:
+        if block := self.blocks.pop(address, None):
+            self.allocator.free(block)
+
+
+def reproduce(playback: Playback, by_age: bool, advance: Advance) -> int:
+    """How many recorded allocations land on their recorded address, from the recorded start."""
+    replayer, same = _Replayer(playback, playback.trace.settings, BOUNDLESS), 0
+    allocator = replayer.allocator
+    allocator.segments.ranked_by_age = by_age
+    allocator.set_fraction(1.0)
+    with GATE:
+        _restore(replayer, playback)
+    for batch in replayer.indices(replayer.start, advance):
+        with GATE:
+            for action, address, *_ in replayer.rows[batch.start : batch.stop]:
+                if action == events.ALLOC:
+                    try:
+                        same += replayer.allocate()
+                    except OutOfMemoryError:
+                        return same
+                    replayer.driver.offer = 0
+                elif action in (events.FREE, events.FREE_COMPLETED):
+                    replayer.free(address)
+                elif action in (events.SEGMENT_ALLOC, events.SEGMENT_MAP):
+                    replayer.driver.offer = address
+                elif action in (events.SEGMENT_FREE, events.SEGMENT_UNMAP):
+                    _release_at(allocator, address)
+    return same
+
+
+def _release_at(allocator: DeviceAllocator, address: int) -> None:
+    segment = allocator.segments.by_address.get(address)
+    if segment and not segment.page_size:
+        found = [segment.first] if segment.first else []
+    else:
+        pools = allocator.default_pool, *allocator.pools.values()
+        found = [
+            block
+            for pool in pools
+            for size in (pool.small, pool.large)
+            for block in size.free_blocks()
+        ]
+    for block in found:
+        if block.is_free() and block.address <= address < block.address + block.size:
+            allocator.segments.release(block)
+            return
+
+
+def _restore(replayer: _Replayer, playback: Playback) -> None:
+    allocator, row = replayer.allocator, replayer.start - 1
+    lives = sorted(playback.blocks_at(row), key=lambda life: life.address)
+    addresses = [life.address for life in lives]
+    replayer.lives = (life for life in playback.lives if life.born > row)
+    for extent in playback.extents_at(row):
+        inside = lives[
+            bisect.bisect_left(addresses, extent.address) : bisect.bisect_left(
+                addresses, extent.end
+            )
+        ]
+        pool = replayer.pool(extent.pool)
+        home: FreeList = (
+            pool.small
+            if is_small(extent.size, extent.expandable, [b.size for b in inside])
+            else pool.large
+        ).list_for(extent.stream)
+        replayer.driver.offer = extent.address
+        if extent.expandable:
+            free = allocator.segments.map_at(home, extent.address, extent.size)
+        else:
+            free = allocator.segments.allocate(home, extent.size)
+        if free:
+            home.add(free)
+        for life in inside:
+            if (
+                free
+                and free.is_free()
+                and free.address <= life.address
+                and 0 < life.size <= free.address + free.size - life.address
+            ):
+                block = replayer.blocks[life.address] = allocator.place(
+                    free, life.address, life.size, life.requested
+                )
+                free = block.next
+    replayer.driver.offer = 0
+
+
+def is_small(size: int, expandable: bool, blocks: list[int]) -> bool:
+    """Events do not name a segment's size class, so it is told from its size or its blocks."""
+    if not expandable:
+        return size == SMALL_SEGMENT
+    return blocks[0] <= SMALL_LIMIT if blocks else size % (10 * SMALL_SEGMENT) != 0
+
+
+class Outcome(NamedTuple):
+    settings: str
+    peak_reserved: int
+    completed: bool  # Every allocation that succeeded in the trace did so here.
+    rescued: set[int]  # The rows of recorded failures that succeeded here.
+
+
+def try_settings(
+    playback: Playback, settings: str, capacity: int | None, advance: Advance
+) -> Outcome:
+    """From an empty device. Without a capacity, a failure's own is used from there back."""
+    replayer, rescued = _Replayer(playback, settings, capacity or BOUNDLESS), set()
+    rows, allocator = replayer.rows, replayer.allocator
+    rooms = [] if capacity else [playback.room_at(row) for row in reversed(playback.failures)]
+    reserved = allocator.stats.reserved_bytes.all
+    emptied = _emptying_rows(playback)
+    try:
+        for batch in replayer.indices(0, advance):
+            with GATE:
+                for index in batch:
+                    action, address, size, _, stream, _, _ = rows[index]
+                    if rooms:  # It can be no less than the trace shows to have been reserved.
+                        replayer.driver.capacity = max(rooms[-1], playback.reserved[index])
+                    if action == events.ALLOC:
+                        replayer.allocate()
+                    elif action in (events.FREE, events.FREE_COMPLETED):
+                        replayer.free(address)
+                    elif index in emptied:
+                        allocator.empty_cache()
+                    elif action == events.OOM:
+                        if _would_fit(allocator, size, stream, replayer.driver):
+                            rescued.add(index)
+                        del rooms[-1:]
+                        replayer.driver.capacity = capacity or BOUNDLESS
+    except OutOfMemoryError:
+        return Outcome(settings, reserved.peak, False, rescued)
+    return Outcome(settings, reserved.peak, True, rescued)
+
+
+def _would_fit(allocator: DeviceAllocator, size: int, stream: int, driver: _AddressDriver) -> bool:
+    allocator.routes = []
+    if size > driver.capacity:
+        return False
+    if driver.used > driver.capacity:  # A memory fraction came into force on the way.
+        allocator.empty_cache()
+    try:
+        allocator.free(allocator.allocate(max(size, 1), stream))
+    except OutOfMemoryError:
+        return False
+    return True
+
+
+def _emptying_rows(playback: Playback) -> set[int]:
+    """Where the program emptied the cache, rather than the allocator when it was short.
+
+    The allocator's own releases carry the stack of the allocation that follows them.
+    """
+    found: set[int] = set()
+    rows, releasing, next_stack = (
+        playback.trace.rows,
+        (events.SEGMENT_FREE, events.SEGMENT_UNMAP),
+        0,
+    )
+    for index in reversed(range(1, len(rows))):
+        action, stack = rows[index][0], rows[index][5]
+        if action in (events.ALLOC, events.OOM):
+            next_stack = stack
+        elif (
+            action in releasing
+            and rows[index - 1][0] not in releasing
+            and (not stack or stack != next_stack)
+        ):
+            found.add(index)
+    return found

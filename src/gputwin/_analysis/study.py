@@ -1,0 +1,93 @@
+"""All that is worked out about one device: its peak, its failures, and what would help."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from gputwin._analysis import replay
+from gputwin._analysis.explanation import Explainer, Line, Moment
+from gputwin._analysis.playback import Playback
+from gputwin._analysis.replay import Advance, Outcome
+
+MOST_FAILURES = 20
+
+
+@dataclasses.dataclass
+class Failure:
+    """Out-of-memory errors of one size on one line. The memory is that at the first of them."""
+
+    location: Line
+    requested: int
+    available: int  # The most that could have been reserved.
+    count: int
+    memory: Moment
+    fits_with: list[str]  # Settings with which a replay gets past it. "" is the default.
+
+
+@dataclasses.dataclass
+class Trial:
+    alloc_conf: str
+    peak_reserved: int
+    fits: bool
+
+
+@dataclasses.dataclass
+class Replay:
+    placements: int
+    reproduced: int
+    warm: bool  # Memory was in use before the recording began.
+    recorded_alloc_conf: str
+    trials: list[Trial]
+    best: Trial | None
+
+
+def ignore(rows: int) -> None:
+    """For callers with no progress to show."""
+
+
+def candidates(playback: Playback) -> list[str]:
+    """The recorded settings come first, so that they win a tie."""
+    return list(dict.fromkeys([playback.trace.settings, *replay.CANDIDATES]))
+
+
+def failures(explainer: Explainer, outcomes: Sequence[Outcome] | None = None) -> list[Failure]:
+    playback = explainer.playback
+    if not playback.failures:
+        return []
+    if outcomes is None:
+        outcomes = [
+            replay.try_settings(playback, text, None, ignore) for text in candidates(playback)
+        ]
+    found: dict[object, Failure] = {}
+    for row in playback.failures:
+        _, _, size, _, _, stack, _ = playback.trace.rows[row]
+        line = explainer.origin(stack).line
+        if (line, size) in found:
+            found[line, size].count += 1
+        elif len(found) < MOST_FAILURES:
+            helpful = [
+                o.settings
+                for o in outcomes
+                if row in o.rescued and o.settings != playback.trace.settings
+            ]
+            found[line, size] = Failure(
+                Line.of(line), size, playback.room_at(row), 1, explainer.moment(row), helpful
+            )
+    return list(found.values())
+
+
+def summarize(playback: Playback, outcomes: Iterable[Outcome], advance: Advance) -> Replay:
+    trace = playback.trace
+    placements = sum(life.born >= trace.start for life in playback.lives)
+    reproduced = replay.reproduce(playback, False, advance)
+    if reproduced < placements:  # It may be from a torch that breaks ties by age.
+        reproduced = max(reproduced, replay.reproduce(playback, True, advance))
+    trials = [
+        Trial(o.settings, o.peak_reserved, o.completed and len(o.rescued) == len(playback.failures))
+        for o in outcomes
+    ]
+    best = min(
+        (trial for trial in trials if trial.fits),
+        key=lambda trial: trial.peak_reserved,
+        default=None,
+    )
+    return Replay(placements, reproduced, trace.start > 0, trace.settings, trials, best)

@@ -1,0 +1,71 @@
+"""The files that a command writes when its work is done."""
+
+import argparse
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from gputwin import _system
+from gputwin._cli.options import Parser, UsageError
+
+if TYPE_CHECKING:
+    from gputwin._reports.report import Evidence, Report
+
+
+def describe(parser: Parser) -> None:
+    parser.add_argument("--json", metavar="FILE", help="write the report")
+    parser.add_argument(
+        "--html", metavar="FILE", help="write the report as one page that works offline"
+    )
+
+
+def checked_paths(options: argparse.Namespace, source: str) -> dict[str, str]:
+    """The files that were asked for, by kind. They are checked before the work, not after it."""
+    paths = {
+        kind: path
+        for kind in ("json", "html", "snapshot")
+        if (path := vars(options).get(kind)) is not None
+    }
+    for kind, path in paths.items():
+        _check(f"--{kind}", path, source)
+    if len(set(map(os.path.realpath, paths.values()))) < len(paths):
+        raise UsageError("two of the outputs name the same file")
+    return paths
+
+
+def _check(option: str, path: str, source: str) -> None:
+    folder = os.path.dirname(os.path.realpath(path))
+    if not path or os.path.isdir(path) or path.endswith(os.sep):
+        raise UsageError(f"{option} needs a file's name, and {path!r} is not one")
+    if os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source):
+        raise UsageError(f"{option} would overwrite the input {path!r}")
+    if os.path.exists(path) and not os.path.isfile(path):
+        return
+    if not os.path.isdir(folder):
+        raise UsageError(f"{option} cannot write {path!r}: there is no folder {folder!r}")
+    if not os.access(folder, os.W_OK):
+        raise UsageError(f"{option} cannot write {path!r}: its folder is read-only")
+
+
+def write(paths: dict[str, str], report: "Report", evidence: "Evidence") -> bool:
+    """Whether all could be written. One that cannot does not stop the others."""
+    complete = True
+    for kind, path in paths.items():
+        try:
+            _system.write_atomically(path, _render(kind, report, evidence))
+        except OSError as error:
+            print(f"gputwin: cannot write {path!r}: {error.strerror}", file=sys.stderr)
+            complete = False
+    return complete
+
+
+def _render(kind: str, report: "Report", evidence: "Evidence") -> bytes:
+    if kind == "html":
+        from gputwin._reports import page
+
+        return page.render(report, evidence).encode()
+    if kind == "snapshot":
+        from gputwin._analysis import export
+
+        return export.to_pickle(evidence, len(report.devices))
+    return report.to_json()

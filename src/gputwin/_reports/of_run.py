@@ -1,0 +1,94 @@
+"""A run's report, merged from the records of all its processes."""
+
+import collections
+import dataclasses
+import functools
+import linecache
+from collections.abc import Iterable
+
+from gputwin._analysis import study
+from gputwin._analysis.explanation import Explainer
+from gputwin._analysis.playback import Playback
+from gputwin._analysis.trace import read_journal, read_stacks
+from gputwin._drivers.virtual.machine import Machine
+from gputwin._reports.report import Device, Evidence, Process, Report, Usage
+from gputwin._runtime.record import DevicePeaks, ProcessRecord, spell_caveat
+
+Users = list[tuple[ProcessRecord, DevicePeaks]]
+
+
+def fill(report: Report, machine: Machine, records: Iterable[ProcessRecord]) -> Evidence:
+    slots = {machine.uuid(slot): slot for slot in range(machine.gpus)}
+    users: dict[int, Users] = {slot: [] for slot in slots.values()}
+    counts: collections.Counter[tuple[str, str]] = collections.Counter()
+    for record in records:
+        used = sorted((slots[peaks.uuid], peaks) for peaks in record.devices if peaks.uuid in slots)
+        for slot, peaks in used:
+            users[slot].append((record, peaks))
+        if used:
+            devices = [_usage(machine, slot, [peaks]) for slot, peaks in used]
+            report.processes.append(Process(record.pid, record.command, devices))
+        for text, unit, count in record.caveats:
+            counts[text, unit] += count
+    report.caveats += [spell_caveat(text, unit, count) for (text, unit), count in counts.items()]
+
+    evidence = {}
+    for slot, group in users.items():
+        device = Device(**dataclasses.asdict(_usage(machine, slot, [peaks for _, peaks in group])))
+        report.devices.append(device)
+        if (sharers := sum(peaks.reserved > 0 for _, peaks in group)) > 1:
+            report.caveats.append(
+                f"{sharers} processes used GPU {slot}. Each had all of its memory, "
+                "and its peaks are the largest process's"
+            )
+        if explainer := _explain(device, group, report.caveats):
+            evidence[slot] = explainer
+    return evidence
+
+
+def _usage(machine: Machine, slot: int, users: list[DevicePeaks]) -> Usage:
+    return Usage(
+        index=slot,
+        name=machine.card.name,
+        capacity=machine.card.memory,
+        overhead=machine.card.overhead,
+        out_of_memory=any(peaks.failures for peaks in users),
+        peak_allocated=max((peaks.allocated for peaks in users), default=0),
+        peak_requested=max((peaks.requested for peaks in users), default=0),
+        peak_reserved=max((peaks.reserved for peaks in users), default=0),
+    )
+
+
+def _explain(device: Device, users: Users, caveats: list[str]) -> Explainer | None:
+    highest: Explainer | None = None
+    stacks, failures = functools.cache(read_stacks), 0
+    for record, peaks in users:
+        failures += peaks.failures
+        if not peaks.failures and (highest or peaks.allocated < device.peak_allocated):
+            continue
+        for trace in read_journal(peaks.journal, stacks(record.stacks), peaks.settings):
+            explainer = Explainer(Playback(trace))
+            device.out_of_memory_errors += study.failures(explainer)
+            if not highest and explainer.playback.peak_allocated == device.peak_allocated:
+                highest = explainer
+                if not peaks.failures:
+                    break
+    if highest:
+        device.peak = highest.moment(highest.playback.peak)
+    elif device.peak_allocated:
+        caveats.append(f"GPU {device.index}'s peak is not explained: its journal could not be kept")
+    if missed := failures - sum(error.count for error in device.out_of_memory_errors):
+        caveats.append(
+            f"{missed} further out-of-memory errors on GPU {device.index} are not explained"
+        )
+    _quote_source(device)
+    return highest
+
+
+def _quote_source(device: Device) -> None:
+    """Only a run's files are read: the names in a snapshot are a stranger's."""
+    moments = [device.peak, *(error.memory for error in device.out_of_memory_errors)]
+    places = [holder.location for moment in moments if moment for holder in moment.lines]
+    for place in places + [error.location for error in device.out_of_memory_errors]:
+        if place.file:
+            place.code = linecache.getline(place.file, place.line).strip()[:200]

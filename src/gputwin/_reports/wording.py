@@ -1,0 +1,108 @@
+"""Sentences that the terminal and the page share."""
+
+import os
+
+from gputwin._analysis.explanation import Line, Moment
+from gputwin._analysis.origins import Category
+from gputwin._analysis.study import Failure, Replay
+from gputwin._reports.report import Device, Report
+from gputwin._units import format_size
+
+
+def printable(text: str) -> str:
+    """A stranger's text must not move a terminal's cursor, nor fail to encode."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def place(line: Line) -> str:
+    if line.file is None:
+        return "(no Python stack)"
+    file = line.file.removeprefix(os.getcwd() + os.sep).rpartition("-packages/")[2]
+    return printable(f"{file if len(file) <= 50 else '...' + file[-47:]}:{line.line}")
+
+
+def detail(line: Line) -> str:
+    return printable(line.code or (f"in {line.function}" if line.function else ""))
+
+
+def name(category: Category) -> str:
+    return category.replace("_", " ")
+
+
+def setting(text: str) -> str:
+    return printable(text) or "the default settings"
+
+
+def outcome(report: Report) -> str:
+    if report.seconds is None:
+        return "replayed"
+    if report.signal:
+        return f"killed by {report.signal}"
+    return f"failed with exit code {report.exit_code}" if report.exit_code else "finished"
+
+
+def circumstances(report: Report) -> str:
+    if report.seconds is None:
+        return printable(report.source)
+    processes = len(report.processes)
+    users = (
+        ", which nothing used"
+        if not processes
+        else f", used by {processes} processes"
+        if processes > 1
+        else ""
+    )
+    return (
+        f"after {report.seconds:.1f} s on {len(report.devices)} virtual "
+        f"{report.devices[0].name}{users}"
+    )
+
+
+def shares(moment: Moment) -> str:
+    parts = sorted(moment.categories.items(), key=lambda item: -item[1])
+    return (
+        ", ".join(f"{name(category)} {format_size(size)}" for category, size in parts if size)
+        or "nothing"
+    )
+
+
+def unused(moment: Moment) -> str:
+    parts = {
+        "fragmentation": moment.fragmentation,
+        "cached": moment.cached,
+        "awaiting streams": moment.awaiting_streams,
+    }
+    return (
+        ", ".join(f"{label} {format_size(size)}" for label, size in parts.items() if size)
+        or "nothing"
+    )
+
+
+def request(failure: Failure) -> str:
+    times = f" ({failure.count} times)" if failure.count > 1 else ""
+    held = f"{format_size(failure.memory.allocated)} of {format_size(failure.available)}"
+    return f"{format_size(failure.requested)} did not fit beside {held}{times}"
+
+
+def remedy(failure: Failure) -> str:
+    if failure.fits_with:
+        first = failure.fits_with[0]
+        chosen = f"PYTORCH_CUDA_ALLOC_CONF={setting(first)}" if first else setting(first)
+        return f"a replay gets past this with {chosen}"
+    short = failure.memory.allocated + failure.requested - failure.available
+    if short > 0:
+        return f"no setting can help: the program needs at least {format_size(short)} more"
+    return "the bytes were there, but none of the settings tried gets past this"
+
+
+def fidelity(replay: Replay) -> str:
+    return f"{replay.reproduced:,} of {replay.placements:,} placements reproduced"
+
+
+def verdict(device: Device, replay: Replay) -> str:
+    where = f" on {device.name}" if device.capacity else ""
+    if replay.best is None:
+        return f"no setting tried fits{where}"
+    best, alone = replay.best, len(replay.trials) == 1
+    lead = f"fits{where}" if alone and where else "reserved" if alone else f"least reserved{where}"
+    return f"{lead}: {format_size(best.peak_reserved)} with {setting(best.alloc_conf)}"

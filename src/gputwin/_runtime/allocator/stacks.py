@@ -1,0 +1,75 @@
+"""Python stacks, each kept once."""
+
+import sys
+from types import CodeType, FrameType
+from typing import Any, Final
+
+Frame = tuple[str, int, str]  # File, line and function.
+
+_DEEPEST: Final = 128
+_MOST_NODES: Final = 200_000
+_this_frame: Final = sys._getframe
+
+
+class Stack:
+    """A node of a tree that is entered at the innermost frame. It never holds a frame's locals."""
+
+    def __init__(self, inner: "Stack | None", code: CodeType | None, line: int) -> None:
+        self.inner = inner
+        self.code = code  # Kept alive, since its id is part of a key.
+        self.line = line
+        self.callers: dict[int, Stack] = {}
+        self.number = 0  # In the journal, once it is there.
+        self._described: list[dict[str, Any]] | None = None
+
+    def frames(self) -> list[Frame]:
+        """Innermost first."""
+        frames: list[Frame] = []
+        node: Stack | None = self
+        while node is not None and node.code is not None:
+            frames.append((node.code.co_filename, node.line, node.code.co_name))
+            node = node.inner
+        return frames[::-1]
+
+    def describe(self) -> list[dict[str, Any]]:
+        if self._described is None:
+            self._described = describe_frames(self.frames())
+        return self._described
+
+
+def describe_frames(frames: list[Frame]) -> list[dict[str, Any]]:
+    """As in PyTorch's snapshots."""
+    return [{"name": name, "filename": file, "line": line} for file, line, name in frames]
+
+
+class Stacks:
+    def __init__(self) -> None:
+        self._root = Stack(None, None, 0)
+        self._nodes = 0
+
+    def current(self) -> Stack:
+        if self._nodes > _MOST_NODES:  # Generated code can make new stacks for ever.
+            self._root, self._nodes = Stack(None, None, 0), 0
+        frame: FrameType | None
+        try:
+            frame = _this_frame()
+        except ValueError:
+            frame = _caller_of_backward()
+        node, depth = self._root, 0
+        while frame is not None and depth < _DEEPEST:
+            code = frame.f_code
+            key = id(code) * 4096 + frame.f_lasti
+            caller = node.callers.get(key)
+            if caller is None or caller.code is not code:
+                caller = node.callers[key] = Stack(node, code, frame.f_lineno or 0)
+                self._nodes += 1
+            node, frame, depth = caller, frame.f_back, depth + 1
+        return node
+
+
+def _caller_of_backward() -> FrameType | None:
+    """Autograd's threads have no Python frames, so they borrow those of a thread that waits."""
+    for frame in sys._current_frames().values():
+        if frame.f_code.co_name == "_engine_run_backward":
+            return frame
+    return None
