@@ -4,6 +4,7 @@ A snapshot has the final segments and the latest events. What existed before the
 found by undoing the events.
 """
 
+import bisect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from gputwin._analysis.ranges import Extent, Extents, joined
 from gputwin._analysis.trace import Trace, parse_settings
 from gputwin._runtime.allocator import events
 from gputwin._runtime.allocator.events import Row
+from gputwin._runtime.allocator.settings import SMALL_LIMIT
 from gputwin._runtime.allocator.stacks import Frame
 
 _ACTIONS = {names[0]: action for action, names in events.NAMES.items() if len(names) == 1}
@@ -185,6 +187,7 @@ class _Reader:
             elif action != events.OOM:
                 extents.add(Extent(address, size, stream, pool, action == events.SEGMENT_UNMAP))
 
+        _widen_unsplit(blocks, rows)
         for extent in joined(extents):
             made = events.SEGMENT_MAP if extent.expandable else events.SEGMENT_ALLOC
             yield made, extent.address, extent.size, extent.pool, extent.stream, 0, 0
@@ -193,6 +196,20 @@ class _Reader:
             yield events.ALLOC, address, *details, 0
             if address in pending:
                 yield events.FREE_REQUESTED, address, *details[:3], 0, 0
+
+
+def _widen_unsplit(blocks: dict[int, tuple[int, int, int, int]], rows: list[Row]) -> None:
+    """An event gives only the size asked for. Where the next block begins shows the whole."""
+    starts, unsized = sorted(blocks), {start for start, block in blocks.items() if not block[1]}
+    for action, address, *_ in rows:
+        if action in (events.FREE_COMPLETED, events.FREE):
+            unsized.discard(address)
+        elif action == events.ALLOC and (index := bisect.bisect_left(starts, address)):
+            start = starts[index - 1]
+            requested, _, stream, stack = blocks[start]
+            if start in unsized and 0 <= address - start - requested <= SMALL_LIMIT < requested:
+                blocks[start] = requested, address - start, stream, stack
+                unsized.remove(start)
 
 
 def _frame(frame: dict[str, Any]) -> Frame:

@@ -33,7 +33,8 @@ def parse_settings(text: str) -> Settings:
 def read_stacks(path: str) -> list[list[Frame]]:
     try:
         with open(path) as lines:
-            return [[], *(json.loads(line) for line in lines if line.endswith("\n"))]
+            stacks = (json.loads(line) for line in lines if line.endswith("\n"))
+            return [[], *([tuple(frame) for frame in stack] for stack in stacks)]
     except FileNotFoundError:
         return [[]]
 
