@@ -7,7 +7,7 @@ CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 RECORDING ?= gpu-check.json
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
-ALLOCATOR := $(wildcard src/gputwin/_runtime/allocator/*.py)
+ALLOCATOR := $(wildcard src/gputwin/_runtime/allocator/*.py src/gputwin/_checks/*.py)
 .PHONY: demo test test-cuda-wheel lint build opinfo bench gpu-check gpu-compare clean
 
 demo: .venv/built

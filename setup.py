@@ -1,4 +1,4 @@
-"""Compiles the allocator with mypyc. Without a C compiler the same Python runs, more slowly."""
+"""Compiles the allocator and the checks with mypyc. With no C compiler, they run as Python."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ from mypyc.build import mypycify
 from setuptools import setup
 
 sources = sorted(map(str, Path("src/gputwin/_runtime/allocator").glob("[!_]*.py")))
+sources += [f"src/gputwin/_checks/{name}.py" for name in ("order", "regions", "history")]
 flags = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
 extensions = mypycify([*flags, *sources], group_name="gputwin._runtime.allocator.compiled")
 for extension in extensions:

@@ -29,7 +29,20 @@ def make_runtime(monkeypatch):
 
 
 @pytest.fixture
-def fresh(make_runtime, monkeypatch):
-    """Makes `gputwin.cuda` start afresh, with two GPUs of 1 GiB."""
-    for name, value in vars(make_runtime(gpus=2)).items():
-        monkeypatch.setattr(RUNTIME, name, value)
+def make_current(make_runtime, monkeypatch):
+    """Makes the process's own runtime start afresh."""
+
+    def make(*args, **kwargs):
+        for name, value in vars(make_runtime(*args, **kwargs)).items():
+            monkeypatch.setattr(RUNTIME, name, value)
+        return RUNTIME
+
+    return make
+
+
+@pytest.fixture
+def fresh(make_current):
+    """Gives `gputwin.cuda` two GPUs of 1 GiB. It fails a test that leaves a finding."""
+    runtime = make_current(gpus=2)
+    yield
+    assert not runtime.record.take_findings()

@@ -20,7 +20,8 @@
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE,
        INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600,
-       PEER_ENABLED = 704, REGISTERED = 712, NOT_REGISTERED };
+       PEER_ENABLED = 704, REGISTERED = 712, NOT_REGISTERED, ILLEGAL_STATE = 401,
+       CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED, CAPTURE_UNJOINED = 904 };
 enum { DEVICES = 2, MOST = 4096, GRAIN = 2 << 20, CAPACITY = 1 << 30 };
 typedef uint64_t Address;
 #define DEVICE_BIT (1ull << 56)
@@ -39,8 +40,9 @@ typedef struct Work {
   Stream *stream;
   int done;
 } Work;
-struct Stream { int live, device, priority; Work *first, *last; uint64_t clock; };
-typedef struct { int live, device, flags; Work *mark; } Event;
+struct Stream { int live, device, priority; Work *first, *last; uint64_t clock; struct Graph *capture; int unjoined; };
+typedef struct Graph { int live, spoiled, nodes; Stream *origin; Work *first, *last; } Graph;
+typedef struct { int live, device, flags; Work *mark; Graph *capture; } Event;
 typedef struct { int live, device, mapped; size_t size; } Physical;
 typedef struct { int retained, peers; size_t used; Stream null; } Context;
 
@@ -50,6 +52,9 @@ static Range ranges[MOST];
 static Stream streams[MOST];
 static Event events[MOST];
 static Physical physicals[MOST];
+static Graph graphs[MOST];
+static int captures;
+static __thread int capture_mode;
 static pid_t started_by;
 static __thread Context *stack[16];
 static __thread int depth;
@@ -80,6 +85,8 @@ static void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
 #define TAKE(table) ({ int i = 0; while (table[i].live) i++; table + i; })
 #define STREAM(s) IN_CONTEXT; if ((uintptr_t)s < 3) s = &contexts[here].null; \
   else REQUIRE(IS(streams, s) && s->device == here, INVALID_HANDLE)
+#define NOT_CAPTURING \
+  if (captures && capture_mode != 2) { for (int i = 0; i < MOST; i++) graphs[i].spoiled |= !!graphs[i].origin; return CAPTURE_UNSUPPORTED; }
 #define EVENT(e) REQUIRE(IS(events, e), INVALID_HANDLE)
 
 int cuGetProcAddress_v2(const char *name, void **out, int version, uint64_t flags, int *status) {
@@ -145,6 +152,12 @@ int cuProfilerStop(void) { IN_CONTEXT; return OK; }
 static Work *queue(Stream *stream, Work work) {
   Work *added = malloc(sizeof work);
   *added = work, added->stream = stream;
+  Graph *graph = stream->capture;
+  if (graph) {
+    if (graph->first) graph->last->next = added; else graph->first = added;
+    if (work.size || work.cycles) graph->nodes++, stream->unjoined = stream != graph->origin;
+    return graph->last = added;
+  }
   if (stream->first) stream->last->next = added; else stream->first = added;
   return stream->last = added;
 }
@@ -173,7 +186,7 @@ static int needed(Range *range) {
   return 0;
 }
 int cuCtxSynchronize(void) {
-  IN_CONTEXT;
+  IN_CONTEXT; NOT_CAPTURING;
   EACH_STREAM(stream) if ((i < 0 ? ~i : stream->device) == here) run_to(stream->last, 1);
   return OK;
 }
@@ -186,19 +199,24 @@ int cuStreamCreateWithPriority(Stream **out, unsigned flags, int priority) {
 }
 int cuStreamDestroy(Stream *s) { REQUIRE((uintptr_t)s > 2, INVALID_HANDLE); STREAM(s); s->live = 0; return OK; }
 int cuStreamGetPriority(Stream *s, int *out) { STREAM(s); *out = s->priority; return OK; }
-int cuStreamQuery(Stream *s) { STREAM(s); return run_to(s->last, 0) ? OK : NOT_READY; }
-int cuStreamSynchronize(Stream *s) { STREAM(s); run_to(s->last, 1); return OK; }
-int cuStreamWaitEvent(Stream *s, Event *e, unsigned flags) { STREAM(s); EVENT(e); queue(s, (Work){.awaited = e->mark}); return OK; }
+int cuStreamQuery(Stream *s) { STREAM(s); NOT_CAPTURING; return run_to(s->last, 0) ? OK : NOT_READY; }
+int cuStreamSynchronize(Stream *s) { STREAM(s); NOT_CAPTURING; run_to(s->last, 1); return OK; }
+int cuStreamWaitEvent(Stream *s, Event *e, unsigned flags) {
+  STREAM(s); EVENT(e);
+  if (!e->capture) queue(s, (Work){.awaited = e->mark});
+  else if (e->capture->origin) s->capture = e->capture, e->mark->stream->unjoined &= s != e->capture->origin;
+  return OK;
+}
 int cuEventCreate(Event **out, unsigned flags) { IN_CONTEXT; *(*out = TAKE(events)) = (Event){1, here, flags}; return OK; }
 int cuEventDestroy(Event *e) { IN_CONTEXT; EVENT(e); e->live = 0; return OK; }
 int cuEventRecord(Event *e, Stream *s) {
   STREAM(s); EVENT(e);
   REQUIRE(e->device == here, INVALID_HANDLE);
-  e->mark = queue(s, (Work){0});
+  e->mark = queue(s, (Work){0}), e->capture = s->capture;
   return OK;
 }
-int cuEventQuery(Event *e) { IN_CONTEXT; EVENT(e); return run_to(e->mark, 0) ? OK : NOT_READY; }
-int cuEventSynchronize(Event *e) { IN_CONTEXT; EVENT(e); run_to(e->mark, 1); return OK; }
+int cuEventQuery(Event *e) { IN_CONTEXT; EVENT(e); NOT_CAPTURING; return run_to(e->mark, 0) ? OK : NOT_READY; }
+int cuEventSynchronize(Event *e) { IN_CONTEXT; EVENT(e); NOT_CAPTURING; run_to(e->mark, 1); return OK; }
 int cuEventElapsedTime(float *out, Event *start, Event *end) {
   IN_CONTEXT; EVENT(start); EVENT(end);
   REQUIRE(start->mark && end->mark && !((start->flags | end->flags) & 2), INVALID_HANDLE);
@@ -219,6 +237,43 @@ int cuLaunchKernel(Context *kernel, unsigned x, unsigned y, unsigned z, unsigned
   REQUIRE(kernel == contexts + here, INVALID_HANDLE);
   REQUIRE(x * y * z * i * j * k == 1 && !extra, INVALID_VALUE);
   queue(s, (Work){.cycles = *parameters[0]});
+  return OK;
+}
+
+/* Graphs. Their work runs in the order of capture. */
+
+int cuThreadExchangeStreamCaptureMode(int *mode) { CALL; int old = capture_mode; capture_mode = *mode, *mode = old; return OK; }
+int cuStreamBeginCapture(Stream *s, int mode) {
+  REQUIRE((uintptr_t)s > 2, CAPTURE_UNSUPPORTED);
+  STREAM(s);
+  REQUIRE(!s->capture, ILLEGAL_STATE);
+  *(s->capture = TAKE(graphs)) = (Graph){.live = 1, .origin = s};
+  captures++;
+  return OK;
+}
+int cuStreamGetCaptureInfo(Stream *s, int *status, uint64_t *id) {
+  STREAM(s);
+  *status = s->capture ? 1 + s->capture->spoiled : 0, *id = (uintptr_t)s->capture;
+  return OK;
+}
+int cuStreamEndCapture(Stream *s, Graph **out) {
+  STREAM(s);
+  Graph *graph = *out = s->capture;
+  REQUIRE(graph && graph->origin == s, ILLEGAL_STATE);
+  int unjoined = 0;
+  EACH_STREAM(other) if (other->capture == graph) unjoined |= other->unjoined, other->capture = NULL, other->unjoined = 0;
+  graph->origin = NULL, graph->live = !graph->spoiled && !unjoined, captures--;
+  return graph->spoiled ? CAPTURE_INVALIDATED : unjoined ? CAPTURE_UNJOINED : OK;
+}
+#define GRAPH(g) IN_CONTEXT; REQUIRE(IS(graphs, g) && !g->origin, INVALID_VALUE)
+int cuGraphGetNodes(Graph *g, void *nodes, size_t *count) { GRAPH(g); *count = g->nodes; return OK; }
+int cuGraphInstantiateWithFlags(Graph **out, Graph *g, uint64_t flags) { GRAPH(g); *(*out = TAKE(graphs)) = *g; return OK; }
+int cuGraphDestroy(Graph *g) { GRAPH(g); g->live = 0; return OK; }
+int cuGraphExecDestroy(Graph *g) { GRAPH(g); g->live = 0; return OK; }
+int cuGraphLaunch(Graph *g, Stream *s) {
+  STREAM(s);
+  REQUIRE(IS(graphs, g), INVALID_VALUE);
+  for (Work *work = g->first; work; work = work->next) queue(s, *work)->next = NULL;
   return OK;
 }
 
@@ -257,7 +312,7 @@ static int reachable(Address start, size_t size, int device) {
 }
 int cuMemGetInfo(size_t *available, size_t *total) { IN_CONTEXT; *available = (*total = CAPACITY) - contexts[here].used; return OK; }
 int cuMemAlloc(Address *out, size_t size) {
-  IN_CONTEXT;
+  IN_CONTEXT; NOT_CAPTURING;
   REQUIRE(size, INVALID_VALUE);
   size = (size + GRAIN - 1) / GRAIN * GRAIN;
   REQUIRE(size <= CAPACITY - contexts[here].used, OUT_OF_MEMORY);
@@ -310,7 +365,7 @@ int cuMemSetAccess(Address start, size_t size, const int (*grants)[3], size_t co
 }
 int cuMemUnmap(Address start, size_t size) { IN_CONTEXT; return drop_range(start, MAPPED, size); }
 int cuMemHostAlloc(Address *out, size_t size, unsigned flags) {
-  IN_CONTEXT;
+  IN_CONTEXT; NOT_CAPTURING;
   REQUIRE(size && flags & 1, INVALID_VALUE);
   *out = add_range(PINNED, here, new_addresses(size), size);
   return OK;

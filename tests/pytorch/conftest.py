@@ -28,6 +28,7 @@ def _orderly_device():
         torch.cuda.synchronize(device)
     check_books()
     RUNTIME.record.forget_caveats()
+    assert not RUNTIME.record.take_findings()
 
 
 @pytest.fixture
@@ -45,3 +46,12 @@ def capability(monkeypatch):
     return lambda *version: monkeypatch.setattr(
         BRIDGE, "card", BRIDGE.card._replace(capability=version)
     )
+
+
+@pytest.fixture
+def found():
+    """Takes the findings so far, each as its kind and the code at its locations."""
+    return lambda: [
+        (finding.kind, *(place.code for place in finding.locations))
+        for finding, _ in RUNTIME.record.take_findings()
+    ]

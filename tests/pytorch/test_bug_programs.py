@@ -4,18 +4,16 @@ import re
 import pytest
 from support import DATA, gputwin
 
-# The others need graphs, NCCL or the race checks. `make gpu-check` records them all.
-CASES = [
-    case
-    for case in json.loads((DATA / "bugs/cases.json").read_text())
-    if "raises" in case["expect"] and case["kind"] not in ("graph", "nccl")
-]
+CASES = json.loads((DATA / "bugs/cases.json").read_text())
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_a_gpu_only_bug_fails_and_its_fix_passes(case):
+def test_a_gpu_only_bug_shows_and_its_fix_passes(case):
     command = "run", "--gpus", case["gpus"], DATA / "bugs" / f"{case['name']}.py"
-    fixed, broken = gputwin(*command, "fixed"), gputwin(*command)
-    assert fixed.returncode == 0, fixed.stderr
-    assert broken.returncode == 1
-    assert re.search(case["expect"]["match"], broken.stderr)
+    fixed, broken, expect = gputwin(*command, "fixed"), gputwin(*command), case["expect"]
+    assert fixed.returncode == 0 and "warning[" not in fixed.stderr, fixed.stderr
+    if "raises" in expect:
+        assert broken.returncode == 1 and re.search(expect["match"], broken.stderr)
+    else:
+        assert broken.returncode == (0 if expect["finding"] == "memory-growth" else 3)
+        assert f"{case['name']}.py:" in broken.stderr.partition(f"[{expect['finding']}]")[2]

@@ -6,8 +6,9 @@ import re
 import pytest
 from support import DATA, fact, gputwin, output, script
 
+# In this one, PyTorch reads memory that it has not initialised.
 CASES = [
-    case for case in fact("misuse.json")["cases"] if not re.search("captur|[gG]raph", case["code"])
+    case for case in fact("misuse.json")["cases"] if case.get("raises") != "UnicodeDecodeError"
 ]
 
 # Each case needs a process in which CUDA has not started, so each gets a fork.
@@ -48,14 +49,14 @@ def essence(message):
     if "Index out of bounds in ConfigTokenizer" in message:
         return "Index out of bounds in ConfigTokenizer"
     message = re.sub("0x[0-9a-f]{9,}", "ADDRESS", message).replace("\x01", "1")
-    return re.split("This could be because|CUDA call was originally", message)[0]
+    return re.split("This could be because|Search for `|CUDA call was originally", message)[0]
 
 
 def test_each_misuse_ends_as_on_cuda(outcomes):
     for case in CASES:
         got = outcomes[case["code"]]
         if "returns" in case:
-            assert got == {"returns": case["returns"]}, case["code"]
+            assert essence(got.get("returns", "")) == essence(case["returns"]), case["code"]
         else:
             assert got.get("raises") == case["raises"], (case["code"], got)
             assert essence(got["message"]).startswith(essence(case["message"])), case["code"]

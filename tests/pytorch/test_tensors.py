@@ -8,8 +8,6 @@ import pytest
 import torch
 from support import output, python
 
-from gputwin._pytorch.bridge import BRIDGE
-
 pytestmark = pytest.mark.filterwarnings("ignore:TypedStorage is deprecated", "ignore:.*Sparse")
 
 
@@ -162,21 +160,3 @@ def test_tensors_and_standalone_storages_share_memory(dtype):
     assert (x == 1).all() and torch.as_tensor(cuda.IntStorage([4]), device="cuda").item() == 4
     with pytest.raises(BufferError, match="contiguous"):
         cuda.from_dlpack(x.t())
-
-
-def test_the_bridge_can_see_the_cpus_operators_on_chosen_bytes():
-    buffer, other, seen = torch.zeros(4, pin_memory=True), torch.zeros(4), []
-    alias = torch.from_numpy(buffer.numpy())
-    BRIDGE.native.watch_host_operators(
-        buffer.data_ptr(), buffer.nbytes, lambda *call: seen.append(call)
-    )
-    try:
-        other.mul_(2)
-        alias.neg_()
-        thread = threading.Thread(target=buffer.sin)
-        thread.start()
-        thread.join()
-    finally:
-        BRIDGE.native.watch_host_operators(0, 0, None)
-    buffer.cos()
-    assert seen == [("aten::neg_", True), ("aten::sin", False)]

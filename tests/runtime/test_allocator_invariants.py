@@ -14,6 +14,7 @@ from hypothesis.stateful import (
 )
 from support import assert_books_balance
 
+from gputwin._runtime.graphs import new_pool_id
 from gputwin.cuda import OutOfMemoryError
 
 MIB = 2**20
@@ -80,7 +81,7 @@ class Allocations(RuleBasedStateMachine):
                 self.allocator.release_pool(0, self.pool, empty)
             self.pool = None
         else:
-            self.pool = 0, next(self.session.pool_numbers)
+            self.pool = new_pool_id()
             self.allocator.create_pool(0, self.pool, use_on_oom, no_split)
             self.allocator.begin_pool(0, self.pool, lambda stream: True)
 

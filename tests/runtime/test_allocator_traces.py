@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gputwin._runtime.graphs import Graph, new_pool_id
 from gputwin.cuda import OutOfMemoryError
 from gputwin.cuda.memory import _flatten
 
@@ -49,7 +50,7 @@ class Player:
         self.allocator.set_fraction(0, fraction)
 
     def pool_new(self, name, use_on_oom, no_split):
-        self.pools[name] = 0, next(self.session.pool_numbers)
+        self.pools[name] = new_pool_id()
         self.allocator.create_pool(0, self.pools[name], use_on_oom, no_split)
 
     def pool_begin(self, name):
@@ -61,6 +62,19 @@ class Player:
 
     def pool_release(self, name):
         self.allocator.release_pool(0, self.pools.pop(name), empty=True)
+
+    def capture_begin(self, name, stream, other):
+        self.session.set_stream(self.streams[stream])
+        self.pools["graph", name] = graph = Graph()
+        graph.begin(None if other is None else self.pools["graph", other].pool(), "global")
+
+    def capture_end(self, name):
+        with pytest.warns(UserWarning, match="is empty"):
+            self.pools["graph", name].end()
+        self.session.set_stream(self.streams[0])
+
+    def graph_release(self, name):
+        del self.pools["graph", name]
 
 
 def outline(segment, stream):
@@ -77,9 +91,9 @@ def outline(segment, stream):
 
 
 @pytest.mark.parametrize("path", TRACES, ids=lambda path: path.name.split(".")[0])
-def test_every_placement_statistic_and_message_is_pytorchs(path, make_runtime):
+def test_every_placement_statistic_and_message_is_pytorchs(path, make_current):
     trace = json.loads(gzip.decompress(path.read_bytes()))
-    session = make_runtime(trace["capacity"], conf=trace["conf"]).session()
+    session = make_current(trace["capacity"], conf=trace["conf"]).session()
     player, bases = Player(session, trace["side_streams"]), {}
     complete = trace["checkpoints"] | {str(len(trace["ops"]) - 1): trace["final_stats"]}
     steps = zip(trace["ops"], trace["results"], trace["after"], strict=True)

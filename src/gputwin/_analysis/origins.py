@@ -2,10 +2,10 @@
 
 import enum
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from gputwin._runtime.allocator.stacks import Frame
+from gputwin._runtime.places import python_frames, users_frame
 
 
 class Category(enum.StrEnum):
@@ -23,9 +23,6 @@ class Origin(NamedTuple):
     category: Category
 
 
-_OURS = re.escape(str(Path(__file__).parents[1]))
-_FRAMEWORK = re.compile(rf"(^|/)(torch|gputwin/(_\w+|cuda))/|^{_OURS}/|^<frozen |^<eval_with_key")
-_LIBRARY = re.compile(r"(site|dist)-packages/|/[lL]ib/python3[.\d]*/|/Lib/")
 _WORKSPACE = re.compile(r"[wW]orkspace|BlasHandle|BlasLtHandle|run_conv_plan")
 _BACKWARD = re.compile(r"autograd::(python::Python)?Engine|^(_engine_run_)?backward$")
 _LOADING = {"_apply", "load_state_dict", "from_pretrained", "to_empty", "flatten_parameters"}
@@ -33,10 +30,8 @@ _LOADING = {"_apply", "load_state_dict", "from_pretrained", "to_empty", "flatten
 
 def origin_of(stack: list[Frame]) -> Origin:
     frames = [(file.replace("\\", "/"), line, name) for file, line, name in stack]
-    python = [f for f in frames if f[0].endswith((".py", ".ipynb", ">")) and "::" not in f[2]]
-    outside = [frame for frame in python if not _FRAMEWORK.search(frame[0])]
-    users = [frame for frame in outside if not _LIBRARY.search(frame[0])]
-    return Origin(next(iter(users or outside or python), None), _category(frames, python))
+    python = python_frames(frames)
+    return Origin(users_frame(python), _category(frames, python))
 
 
 def _category(frames: list[Frame], python: list[Frame]) -> Category:
@@ -48,7 +43,7 @@ def _category(frames: list[Frame], python: list[Frame]) -> Category:
             return Category.ACTIVATIONS
         if _BACKWARD.search(name):
             return Category.GRADIENTS
-        if "torch/optim/" in file:
+        if re.search(r"torch/optim/|/optim\w*\.py$", file):
             return Category.OPTIMIZER_STATE
         if name in _LOADING or (
             name == "__init__" and "/data/" not in file and not re.search("gputwin/(_|cuda)", file)

@@ -23,7 +23,7 @@ def checked_paths(options: argparse.Namespace, source: str) -> dict[str, str]:
     """The files that were asked for, by kind. They are checked before the work, not after it."""
     paths = {
         kind: path
-        for kind in ("json", "html", "snapshot")
+        for kind in ("json", "html", "snapshot", "trace")
         if (path := vars(options).get(kind)) is not None
     }
     for kind, path in paths.items():
@@ -47,12 +47,16 @@ def _check(option: str, path: str, source: str) -> None:
         raise UsageError(f"{option} cannot write {path!r}: its folder is read-only")
 
 
-def write(paths: dict[str, str], report: "Report", evidence: "Evidence") -> bool:
+def write(
+    paths: dict[str, str], report: "Report", evidence: "Evidence", timeline: bytes = b""
+) -> bool:
     """Whether all could be written. One that cannot does not stop the others."""
     complete = True
     for kind, path in paths.items():
         try:
-            _system.write_atomically(path, _render(kind, report, evidence))
+            _system.write_atomically(
+                path, timeline if kind == "trace" else _render(kind, report, evidence)
+            )
         except OSError as error:
             print(f"gputwin: cannot write {path!r}: {error.strerror}", file=sys.stderr)
             complete = False

@@ -5,6 +5,7 @@ names its device, so any thread may make it: the driver finds the context, creat
 """
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 
@@ -19,6 +20,7 @@ class Status(enum.IntEnum):
     INVALID_DEVICE = 101
     PEER_ACCESS_UNSUPPORTED = 217
     INVALID_HANDLE = 400
+    ILLEGAL_STATE = 401
     NOT_READY = 600
     ILLEGAL_ADDRESS = 700
     PEER_ACCESS_ALREADY_ENABLED = 704
@@ -27,6 +29,23 @@ class Status(enum.IntEnum):
     HOST_MEMORY_ALREADY_REGISTERED = 712
     HOST_MEMORY_NOT_REGISTERED = 713
     NOT_SUPPORTED = 801
+    CAPTURE_UNSUPPORTED = 900
+    CAPTURE_INVALIDATED = 901
+    CAPTURE_MERGE = 902
+    CAPTURE_UNMATCHED = 903
+    CAPTURE_UNJOINED = 904
+    CAPTURE_ISOLATION = 905
+    CAPTURE_IMPLICIT = 906
+    CAPTURED_EVENT = 907
+    CAPTURE_WRONG_THREAD = 908
+
+
+class CaptureMode(enum.IntEnum):
+    """Which threads may not make calls that could wait for the device, while a stream captures."""
+
+    GLOBAL = 0
+    THREAD_LOCAL = 1
+    RELAXED = 2
 
 
 _TEXTS: dict[int, str] = {
@@ -46,6 +65,21 @@ _TEXTS: dict[int, str] = {
     ),
     Status.HOST_MEMORY_NOT_REGISTERED: "pointer does not correspond to a registered memory region",
     Status.NOT_SUPPORTED: "operation not supported",
+    Status.ILLEGAL_STATE: "the operation cannot be performed in the present state",
+    Status.CAPTURE_UNSUPPORTED: "operation not permitted when stream is capturing",
+    Status.CAPTURE_INVALIDATED: "operation failed due to a previous error during capture",
+    Status.CAPTURE_MERGE: "operation would result in a merge of separate capture sequences",
+    Status.CAPTURE_UNMATCHED: "capture was not ended in the same stream as it began",
+    Status.CAPTURE_UNJOINED: "capturing stream has unjoined work",
+    Status.CAPTURE_ISOLATION: "dependency created on uncaptured work in another stream",
+    Status.CAPTURE_IMPLICIT: (
+        "operation would make the legacy stream depend on a capturing blocking stream"
+    ),
+    Status.CAPTURED_EVENT: "operation not permitted on an event last recorded in a "
+    "capturing stream",
+    Status.CAPTURE_WRONG_THREAD: (
+        "attempt to terminate a thread-local capture sequence from another thread"
+    ),
 }
 
 
@@ -212,6 +246,9 @@ class Driver(Protocol):
     def sleep(self, device: int, stream: int, cycles: int) -> None:
         """Keep a stream busy for so many clock cycles."""
 
+    def launch(self, device: int, stream: int, kernel: Callable[[], object]) -> None:
+        """Run a host function as a kernel. Only a virtual GPU can."""
+
     def event_create(self, device: int, timing: bool, blocking: bool) -> int: ...
 
     def event_destroy(self, device: int, event: int) -> None: ...
@@ -224,3 +261,18 @@ class Driver(Protocol):
 
     def event_elapsed(self, device: int, start: int, end: int) -> float:
         """Milliseconds."""
+
+    # Graphs. Allocating memory is allowed during a capture, whatever its mode.
+
+    def capture_begin(self, device: int, stream: int, mode: CaptureMode) -> None:
+        """Record, and do not run, the work of a stream and of those that wait for its events."""
+
+    def capture_id(self, device: int, stream: int) -> int:
+        """A number for the capture that a stream is part of, or 0."""
+
+    def capture_end(self, device: int, stream: int) -> tuple[int, bool]:
+        """A graph that can be launched, and whether it is empty."""
+
+    def graph_launch(self, device: int, graph: int, stream: int) -> None: ...
+
+    def graph_destroy(self, device: int, graph: int) -> None: ...

@@ -41,6 +41,12 @@ def activate(
     os.environ.update(child_environment(asked))
 
 
+def activate_lazily(machine: "Machine") -> None:
+    """As `activate`, for a process that may never import torch."""
+    os.environ.update(child_environment(machine))
+    when_imported("torch", _install_or_exit)
+
+
 def activate_on_import() -> None:
     when_imported("torch", _install_or_exit)
     usual = sys.excepthook

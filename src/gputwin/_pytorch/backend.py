@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gputwin._checks.regions import Region
 from gputwin._drivers.protocol import DriverError, Status
 from gputwin._pytorch import catalog
 from gputwin._pytorch.bridge import BRIDGE, caveat, translate
@@ -10,8 +11,9 @@ from gputwin._pytorch.refusals import devices, failures
 from gputwin._pytorch.toolkit import toolkit
 from gputwin._runtime import transfers
 from gputwin._runtime.allocator.caching import CachingAllocator
+from gputwin._runtime.allocator.ownership import Allocation
 from gputwin._runtime.runtime import RUNTIME, Session
-from gputwin._runtime.streams import Event, Stream
+from gputwin._runtime.streams import Capture, Event, Stream
 
 
 def _session_or_fail() -> Session:
@@ -23,6 +25,12 @@ def _session_or_fail() -> Session:
 
 def _stream(device: int, id: int) -> Stream:
     return BRIDGE.session().stream(device, id)
+
+
+def _capture(device: int) -> Capture:
+    capture = BRIDGE.session().current_stream(device).capture
+    assert capture
+    return capture
 
 
 class Backend:
@@ -45,7 +53,7 @@ class Backend:
         return RUNTIME.driver.has_context(device)
 
     def synchronize_device(self, device: int) -> None:
-        RUNTIME.driver.synchronize(device)
+        BRIDGE.session().streams.synchronize(device)
 
     def has_bfloat16(self) -> bool:
         return BRIDGE.card.capability >= (8, 0)
@@ -71,7 +79,7 @@ class Backend:
         BRIDGE.session().wait_for(_stream(device, id))
 
     def new_event(self, timing: bool) -> Event:
-        return Event(RUNTIME.driver, timing)
+        return Event(timing)
 
     def record_event(self, device: int, id: int, event: Event) -> None:
         event.record(_stream(device, id))
@@ -92,11 +100,46 @@ class Backend:
 
     # Copies
 
-    def order_host_copy(self, device: int, host: int, download: bool, non_blocking: bool) -> None:
-        transfers.finish_host_copy(BRIDGE.session(), device, host, download, non_blocking)
+    def can_access_peer(self, device: int, peer: int) -> bool:
+        return RUNTIME.driver.can_access_peer(device, peer)
 
-    def order_peer_copy(self, target: int, source: int) -> None:
-        transfers.between_devices(BRIDGE.session(), target, source, lambda stream: None)
+    def require_pinned_for_capture(self, device: int, host: Any) -> None:
+        session = BRIDGE.session()
+        transfers.require_pinned_for_capture(session, host.data_ptr())
+        _capture(device).kept[host.data_ptr()] = host.untyped_storage()
+
+    def end_host_copy(self, device: int, host: tuple[Any, ...], *manner: bool) -> None:
+        transfers.end_host_copy(BRIDGE.session(), device, Region(*host), *manner)
+
+    def begin_peer_copy(self, target: int, source: int) -> None:
+        transfers.begin_peer_copy(BRIDGE.session(), target, source)
+
+    def end_peer_copy(self, target: int, source: int) -> None:
+        transfers.end_peer_copy(BRIDGE.session(), target, source)
+
+    # Checks, graphs and the timeline
+
+    def check_accesses(self) -> None:
+        BRIDGE.session().monitor.drain()
+
+    def check_host_access(self, region: tuple[Any, ...], written: bool) -> None:
+        BRIDGE.session().monitor.touch_pinned(Region(*region), written)
+
+    def capture_kernel(self, device: int) -> object:
+        """Kernels in a row go on one tape, which replays without Python."""
+        stream, capture = BRIDGE.session().current_stream(device), _capture(device)
+        capture.batch = tape = capture.batch or BRIDGE.native.Tape()
+        RUNTIME.driver.launch(device, stream.handle, tape)
+        return tape
+
+    def capture_generator(self, device: int, state: int) -> None:
+        """A graph gets a seed and an offset for each generator, from the default stream's pool."""
+        kept, allocator = _capture(device).kept, BRIDGE.session().allocator
+        if ("generator", state) not in kept:
+            kept["generator", state] = [Allocation(allocator, device, 8, 0) for _ in range(2)]
+
+    def trace(self, kind: str, name: str, device: int, id: int, start: int, end: int) -> None:
+        _stream(device, id).trace(kind, name, start, end)
 
     # Memory
 
@@ -144,9 +187,6 @@ class Backend:
 
     def fail_on_null_pointer(self) -> None:
         raise DriverError(Status.ILLEGAL_ADDRESS, "A kernel was given a tensor with no memory.")
-
-    def note_first_kernel(self) -> None:
-        caveat("Memory figures leave out cuBLAS workspaces and the temporaries inside kernels")
 
     def note_random_numbers(self) -> None:
         caveat("Random numbers follow the seed, but are not the ones that a real GPU draws")

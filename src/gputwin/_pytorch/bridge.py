@@ -9,6 +9,7 @@ import torch
 
 from gputwin._drivers.protocol import Driver, DriverError
 from gputwin._drivers.virtual.machine import Card
+from gputwin._pytorch import holders
 from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._runtime.generators import state_address
 from gputwin._runtime.runtime import RUNTIME, Session
@@ -40,6 +41,11 @@ class Bridge:
             self.start_driver()
             self.native.connect(session.allocator, list(map(state_address, session.generators)))
             session.allocator.fetch_freed = self.native.hand_over_freed
+            session.monitor.connect(self.native)
+            RUNTIME.tracer.on_change = self.native.set_tracing
+            self.native.set_tracing(bool(RUNTIME.tracer.sinks))
+            if session.leaks:
+                holders.teach(session.leaks)
             atexit.register(self._quiesce, session)
             self._connected = True
         return session

@@ -7,17 +7,44 @@ import linecache
 from collections.abc import Iterable
 
 from gputwin._analysis import study
-from gputwin._analysis.explanation import Explainer
+from gputwin._analysis.explanation import Explainer, Line
 from gputwin._analysis.playback import Playback
 from gputwin._analysis.trace import read_journal, read_stacks
+from gputwin._checks.findings import Ignore, Location
 from gputwin._drivers.virtual.machine import Machine
-from gputwin._reports.report import Device, Evidence, Process, Report, Usage
+from gputwin._reports.report import Device, Evidence, Found, Process, Report, Usage, Wait
 from gputwin._runtime.record import DevicePeaks, ProcessRecord, spell_caveat
 
+_MOST_WAITS = 20
 Users = list[tuple[ProcessRecord, DevicePeaks]]
 
 
-def fill(report: Report, machine: Machine, records: Iterable[ProcessRecord]) -> Evidence:
+def merge_findings(records: Iterable[ProcessRecord], ignores: list[Ignore]) -> list[Found]:
+    """A finding that several processes share stands once. Errors come first."""
+    merged: dict[object, Found] = {}
+    for record in records:
+        for finding, count in record.findings:
+            if not any(ignore.covers(finding) for ignore in ignores):
+                found = merged.setdefault(finding.identity(), Found(finding, 0, []))
+                found.count += count
+                found.pids.append(record.pid)
+    return sorted(merged.values(), key=lambda found: found.finding.severity)
+
+
+def _waits(records: list[ProcessRecord]) -> list[Wait]:
+    counts: collections.Counter[Location] = collections.Counter()
+    for record in records:
+        counts.update(dict(record.waits))
+    return [
+        Wait(Line(place.file, place.line, "", place.code), count)
+        for place, count in counts.most_common(_MOST_WAITS)
+    ]
+
+
+def fill(
+    report: Report, machine: Machine, records: list[ProcessRecord], ignores: list[Ignore]
+) -> Evidence:
+    report.findings, report.waits = merge_findings(records, ignores), _waits(records)
     slots = {machine.uuid(slot): slot for slot in range(machine.gpus)}
     users: dict[int, Users] = {slot: [] for slot in slots.values()}
     counts: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -66,7 +93,7 @@ def _explain(device: Device, users: Users, caveats: list[str]) -> Explainer | No
         failures += peaks.failures
         if not peaks.failures and (highest or peaks.allocated < device.peak_allocated):
             continue
-        for trace in read_journal(peaks.journal, stacks(record.stacks), peaks.settings):
+        for trace in read_journal(peaks.journal, stacks(f"{record.prefix}.stacks"), peaks.settings):
             explainer = Explainer(Playback(trace))
             device.out_of_memory_errors += study.failures(explainer)
             if not highest and explainer.playback.peak_allocated == device.peak_allocated:

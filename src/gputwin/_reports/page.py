@@ -11,6 +11,7 @@ from gputwin._reports.report import Device, Evidence, Report
 from gputwin._units import format_size
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_NONE = '<p class="faint">None.</p>'
 _MOST_MAPS = 8
 _MOST_FAILURES = 100
 
@@ -45,12 +46,10 @@ def _body(report: Report, evidence: Evidence) -> Iterator[str]:
             device.index in mapped,
             _MOST_FAILURES // len(used) + 1,
         )
-    findings = [f"{finding['kind']}: {finding['message']}" for finding in report.findings]
-    for title, items in ("Findings", findings), ("Caveats", report.caveats):
-        entries = "".join(f"<li>{escape(item)}</li>" for item in items)
-        yield f"<h2>{title}</h2>" + (
-            f"<ul>{entries}</ul>" if items else '<p class="faint">None.</p>'
-        )
+    findings = ["\n".join(map(escape, wording.finding(found))) for found in report.findings]
+    caveats = "".join(f"<li>{escape(caveat)}</li>" for caveat in report.caveats)
+    yield "<h2>Findings</h2>" + ("".join(f"<pre>{text}</pre>" for text in findings) or _NONE)
+    yield "<h2>Caveats</h2>" + (f"<ul>{caveats}</ul>" if caveats else _NONE)
 
 
 def _device(

@@ -3,10 +3,12 @@
 import dataclasses
 import json
 
-from gputwin._analysis.explanation import Explainer, Moment
+from gputwin._analysis.explanation import Explainer, Line, Moment
 from gputwin._analysis.study import Failure, Replay
+from gputwin._checks.findings import Finding
 
 SCHEMA = 1
+FINDINGS_EXIT = 3
 
 
 @dataclasses.dataclass
@@ -36,6 +38,26 @@ class Process:
 
 
 @dataclasses.dataclass
+class Found:
+    finding: Finding
+    count: int
+    pids: list[int]
+
+    def as_dict(self) -> dict[str, object]:
+        places = [place._asdict() for place in self.finding.locations]
+        details = {"severity": self.finding.severity, "count": self.count, "pids": self.pids}
+        return self.finding._asdict() | details | {"locations": places}
+
+
+@dataclasses.dataclass
+class Wait:
+    """A line that made the host wait for a device."""
+
+    location: Line
+    count: int
+
+
+@dataclasses.dataclass
 class Report:
     source: str  # The program or the snapshot.
     exit_code: int
@@ -43,11 +65,18 @@ class Report:
     seconds: float | None  # None for a replay.
     devices: list[Device]
     processes: list[Process]
-    findings: list[dict[str, object]]
+    findings: list[Found]
     caveats: list[str]
+    waits: list[Wait] = dataclasses.field(default_factory=list)
+
+    def errors(self) -> int:
+        return sum(found.finding.severity == "error" for found in self.findings)
 
     def to_json(self) -> bytes:
-        return json.dumps({"schema": SCHEMA, **dataclasses.asdict(self)}, indent=1).encode() + b"\n"
+        fields = dataclasses.asdict(self) | {
+            "findings": [found.as_dict() for found in self.findings]
+        }
+        return json.dumps({"schema": SCHEMA, **fields}, indent=1).encode() + b"\n"
 
 
 # The traces behind a report's peaks, by device, for the renderings that need more than it holds.

@@ -1,14 +1,14 @@
 """The short summary that ends a run or a replay."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gputwin._analysis.explanation import Moment
+from gputwin._analysis.explanation import Line, Moment
 from gputwin._analysis.study import Failure, Replay
 from gputwin._reports import wording
 from gputwin._reports.report import Device, Report
@@ -17,6 +17,7 @@ from gputwin._units import format_size
 _BAR = 12
 _MOST_LINES = 3
 _MOST_FAILURES = 3
+_MOST_FINDINGS = 10
 
 
 def console(stderr: bool) -> Console:
@@ -40,12 +41,12 @@ def show(report: Report) -> None:
     if report.seconds is not None:
         out.print()
     style = "bold red" if report.exit_code else "bold green"
-    headline = (
+    title = (
         ("gputwin: ", "bold"),
         (wording.outcome(report), style),
         f" {wording.circumstances(report)}",
     )
-    out.print(Text.assemble(*headline), soft_wrap=True)
+    out.print(Text.assemble(*title), soft_wrap=True)
     used = [device for device in report.devices if device.peak_reserved or device.out_of_memory]
     if used:
         print_table(out, _devices(used, out.options.ascii_only))
@@ -62,10 +63,20 @@ def show(report: Report) -> None:
         notes.add_row(
             "also:", f"{hidden} other out-of-memory errors, which --json and --html explain"
         )
+    if waits := [wait for wait in report.waits[:_MOST_LINES] if wait.count > 1]:
+        notes.add_row("host waits:", _lines((f"{w.count:,} times", w.location) for w in waits))
     for caveat in report.caveats:
         notes.add_row(Text("caveat:", "yellow"), wording.printable(caveat))
     if notes.rows:
         print_table(out, notes)
+    for found in report.findings[:_MOST_FINDINGS]:
+        headline, *rest = wording.finding(found)
+        kind, _, message = headline.partition(":")
+        colour = "bold red" if found.finding.severity == "error" else "bold yellow"
+        out.print(Text.assemble("\n", (kind, colour), (f":{message}", "bold")), soft_wrap=True)
+        out.print("\n".join(rest), soft_wrap=True)
+    if report.findings[_MOST_FINDINGS:]:
+        out.print(f"\n{len(report.findings) - _MOST_FINDINGS} more are in --json and --html.")
 
 
 def _notes() -> Table:
@@ -75,17 +86,20 @@ def _notes() -> Table:
     return notes
 
 
-def _moment(notes: Table, title: str, moment: Moment) -> Table:
-    notes.add_row(title, wording.shares(moment))
+def _lines(rows: Iterable[tuple[str, Line]]) -> Table:
     lines = Table.grid(padding=(0, 2))
     lines.add_column(justify="right", no_wrap=True, min_width=11)
     lines.add_column(style="cyan", no_wrap=True)
     lines.add_column(style="dim", max_width=70, overflow="crop")
-    for holder in moment.lines[:_MOST_LINES]:
-        code = Text(wording.detail(holder.location), no_wrap=True)
-        lines.add_row(format_size(holder.bytes), wording.place(holder.location), code)
-    if lines.rows:
-        notes.add_row("", lines)
+    for figure, line in rows:
+        lines.add_row(figure, wording.place(line), Text(wording.detail(line), no_wrap=True))
+    return lines
+
+
+def _moment(notes: Table, title: str, moment: Moment) -> Table:
+    notes.add_row(title, wording.shares(moment))
+    if holders := moment.lines[:_MOST_LINES]:
+        notes.add_row("", _lines((format_size(h.bytes), h.location) for h in holders))
     notes.add_row("unused:", wording.unused(moment))
     return notes
 

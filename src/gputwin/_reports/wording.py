@@ -1,11 +1,10 @@
 """Sentences that the terminal and the page share."""
 
-import os
-
 from gputwin._analysis.explanation import Line, Moment
 from gputwin._analysis.origins import Category
 from gputwin._analysis.study import Failure, Replay
-from gputwin._reports.report import Device, Report
+from gputwin._checks.findings import shorten
+from gputwin._reports.report import FINDINGS_EXIT, Device, Found, Report
 from gputwin._units import format_size
 
 
@@ -17,12 +16,18 @@ def printable(text: str) -> str:
 def place(line: Line) -> str:
     if line.file is None:
         return "(no Python stack)"
-    file = line.file.removeprefix(os.getcwd() + os.sep).rpartition("-packages/")[2]
-    return printable(f"{file if len(file) <= 50 else '...' + file[-47:]}:{line.line}")
+    return printable(f"{shorten(line.file)}:{line.line}")
 
 
 def detail(line: Line) -> str:
     return printable(line.code or (f"in {line.function}" if line.function else ""))
+
+
+def finding(found: Found) -> list[str]:
+    lines = list(map(printable, found.finding.describe(found.count)))
+    if len(found.pids) > 1:
+        lines[0] += f", in {len(found.pids)} processes"
+    return lines
 
 
 def name(category: Category) -> str:
@@ -38,6 +43,8 @@ def outcome(report: Report) -> str:
         return "replayed"
     if report.signal:
         return f"killed by {report.signal}"
+    if (errors := report.errors()) and report.exit_code == FINDINGS_EXIT:
+        return f"found {errors} error{'s' if errors > 1 else ''}"
     return f"failed with exit code {report.exit_code}" if report.exit_code else "finished"
 
 

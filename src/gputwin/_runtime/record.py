@@ -1,8 +1,8 @@
-"""What one process tells the launcher: its devices' peaks, and the caveats that it met.
+"""What one process tells the launcher: its devices' peaks, its findings and its caveats.
 
 Nothing waits for the process to exit, since it may be killed. A record is two files. NAME.jsonl
-gets a line when a device or a caveat first comes up, which names slots of NAME.slots, an array of
-64-bit integers that the process keeps mapped. Each device also has a journal.
+gets a line when something first comes up, which names slots of NAME.slots, an array of 64-bit
+counts that the process keeps mapped. Each device also has a journal.
 """
 
 import atexit
@@ -16,15 +16,17 @@ from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 from gputwin import _system
+from gputwin._checks.findings import Finding, Location, ignores
 from gputwin._runtime.allocator.journal import Journal, StackTable
 
 FOLDER_VARIABLE: Final = "GPUTWIN_RECORDS"
+TRACE_VARIABLE: Final = "GPUTWIN_TRACE"
 ALLOCATED: Final = 0
 REQUESTED: Final = 1
 RESERVED: Final = 2
 OUT_OF_MEMORY: Final = 3
 _DEVICE_SLOTS: Final = 4
-_SLOTS: Final = 4096
+_SLOTS: Final = 16384
 
 
 class DeviceLedger:
@@ -48,6 +50,7 @@ class Record:
         self._lock = threading.RLock()
         self._taken = 0
         self._caveats: dict[tuple[str, str], memoryview] = {}
+        self._findings: dict[object, tuple[Finding, memoryview]] = {}
         self._path: str | None = None
         self._stacks: StackTable | None = None
         memory: Any = bytearray(8 * _SLOTS)
@@ -56,7 +59,7 @@ class Record:
             self._path = os.path.join(folder, f"{time.monotonic_ns():020}-{os.getpid()}")
             memory = _system.mapped_file(f"{self._path}.slots", len(memory))
         else:
-            atexit.register(self._print_caveats, os.getpid())
+            atexit.register(self._print, os.getpid())
         self._slots = memoryview(memory).cast("q")
         self._declare(0, pid=os.getpid(), command=sys.orig_argv)
 
@@ -78,17 +81,49 @@ class Record:
                 self._caveats[text, unit] = self._declare(1, caveat=text, unit=unit)
             self._caveats[text, unit][0] += 1
 
+    def finding(self, finding: Finding) -> memoryview:
+        """Count a finding. Setting the count that this returns to 0 withdraws it."""
+        with self._lock:
+            key = finding.identity()
+            if key not in self._findings:
+                self._findings[key] = finding, self._declare(1, finding=finding)
+            count = self._findings[key][1]
+            count[0] += 1
+            return count
+
+    def waits_at(self, place: Location) -> memoryview:
+        """A new count of the times that a line made the host wait."""
+        return self._declare(1, wait=place)
+
+    def trace_path(self) -> str | None:
+        """Where the timeline goes, if the launcher wants one."""
+        return f"{self._path}.trace" if self._path and os.environ.get(TRACE_VARIABLE) else None
+
+    def take_findings(self) -> list[tuple[Finding, int]]:
+        taken, self._findings = self._findings, {}
+        return [(finding, count[0]) for finding, count in taken.values() if count[0]]
+
     def forget_caveats(self) -> None:
         self._caveats.clear()
 
-    def _print_caveats(self, pid: int) -> None:
+    def _print(self, pid: int) -> None:
         if pid == os.getpid():
+            found, rules = self.take_findings(), []
+            try:
+                rules = ignores([], os.getcwd()) if found else []
+            except ValueError as error:
+                print(f"gputwin: {error}", file=sys.stderr)
+            for finding, times in found:
+                if not any(rule.covers(finding) for rule in rules):
+                    print("gputwin:", "\n".join(finding.describe(times)), file=sys.stderr)
             for (text, unit), count in self._caveats.items():
                 print(f"gputwin: caveat: {spell_caveat(text, unit, count[0])}", file=sys.stderr)
 
     def _declare(self, slots: int, **facts: object) -> memoryview:
         with self._lock:
-            first = min(self._taken, _SLOTS - slots)  # Past the end, only counts are mixed up.
+            first = self._taken
+            if first + slots > _SLOTS:  # Thousands of distinct lines: the rest go unreported.
+                return memoryview(bytearray(8 * slots)).cast("q")
             self._taken += slots
             if self._path is not None and os.path.exists(f"{self._path}.slots"):
                 with open(f"{self._path}.jsonl", "a") as file:
@@ -113,32 +148,38 @@ class DevicePeaks(NamedTuple):
 class ProcessRecord(NamedTuple):
     pid: int
     command: list[str]
-    stacks: str  # The file with the stacks that its journals name.
+    prefix: str  # Of its files' names.
     devices: list[DevicePeaks]
     caveats: list[tuple[str, str, int]]  # The text, the unit and the count.
+    findings: list[tuple[Finding, int]]
+    waits: list[tuple[Location, int]]
 
 
 def read_records(folder: str) -> Iterator[ProcessRecord]:
     """The records in a folder, oldest first."""
     for name in sorted(os.listdir(folder)):
-        path, suffix = os.path.splitext(os.path.join(folder, name))
-        if suffix != ".jsonl":
-            continue
-        with open(f"{path}.jsonl") as text, open(f"{path}.slots", "rb") as numbers:
-            lines = [json.loads(line) for line in text if line.endswith("\n")]
-            slots = memoryview(numbers.read()).cast("q")
-        if lines:
-            devices = [
-                DevicePeaks(
-                    line["uuid"],
-                    line["settings"],
-                    f"{path}.{line['device']}",
-                    *slots[line["slot"] : line["slot"] + _DEVICE_SLOTS],
-                )
-                for line in lines
-                if "device" in line
-            ]
-            caveats = [(c["caveat"], c["unit"], slots[c["slot"]]) for c in lines if "caveat" in c]
-            yield ProcessRecord(
-                lines[0]["pid"], lines[0]["command"], f"{path}.stacks", devices, caveats
-            )
+        if name.endswith(".jsonl") and (record := read_record(os.path.join(folder, name[:-6]))):
+            yield record
+
+
+def read_record(prefix: str) -> ProcessRecord | None:
+    with open(f"{prefix}.jsonl") as text, open(f"{prefix}.slots", "rb") as numbers:
+        lines = [json.loads(line) for line in text if line.endswith("\n")]
+        slots = memoryview(numbers.read()).cast("q")
+    if not lines:
+        return None
+    record = ProcessRecord(lines[0]["pid"], lines[0]["command"], prefix, [], [], [], [])
+    for line in lines:
+        counts = slots[line["slot"] : line["slot"] + _DEVICE_SLOTS]
+        if "device" in line:
+            journal = f"{prefix}.{line['device']}"
+            record.devices.append(DevicePeaks(line["uuid"], line["settings"], journal, *counts))
+        elif "caveat" in line:
+            record.caveats.append((line["caveat"], line["unit"], counts[0]))
+        elif "wait" in line:
+            record.waits.append((Location(*line["wait"]), counts[0]))
+        elif "finding" in line and counts[0]:
+            kind, message, fix, places = line["finding"]
+            locations = tuple(Location(*place) for place in places)
+            record.findings.append((Finding(kind, message, fix, locations), counts[0]))
+    return record

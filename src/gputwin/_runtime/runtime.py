@@ -12,9 +12,14 @@ from gputwin._runtime.allocator.caching import CachingAllocator
 from gputwin._runtime.allocator.settings import Settings
 from gputwin._runtime.errors import DeferredCudaCallError
 from gputwin._runtime.generators import Generator
+from gputwin._runtime.leaks import Leaks
+from gputwin._runtime.monitor import Monitor
+from gputwin._runtime.profiler import Profiler
 from gputwin._runtime.record import DeviceLedger, Record
+from gputwin._runtime.reporter import Reporter
 from gputwin._runtime.selection import Selection, ThreadSelection
 from gputwin._runtime.streams import Stream, Streams
+from gputwin._runtime.tracing import Tracer
 
 BAD_FORK = (
     "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must "
@@ -32,11 +37,15 @@ class Session:
         if not self.device_count:
             raise RuntimeError("No CUDA GPUs are available")
         self.allocator = CachingAllocator(self.driver, runtime.settings, self._open_ledger)
-        self.streams = Streams(self.driver, self.allocator)
+        virtual = self.driver.name == "virtual"
+        reporter = Reporter(lambda: runtime.record, self.allocator.history.stacks)
+        self.monitor = Monitor(self.allocator, reporter, virtual)
+        self.leaks = Leaks(self.allocator, reporter) if virtual else None
+        self.streams = Streams(self.driver, self.allocator, self.monitor, runtime.tracer)
+        self.profiler = Profiler(self.driver, runtime.tracer)
         self.generators = tuple(Generator() for _ in range(self.device_count))
         self._blas_handles = threading.local()
         self.sync_debug_mode = 0
-        self.pool_numbers = itertools.count(1)
 
     def checked(self, device: int) -> int:
         if not 0 <= device < self.device_count:
@@ -118,6 +127,9 @@ class Runtime:
     def __init__(self) -> None:
         self.selection: Selection = ThreadSelection()
         self.in_bad_fork = False
+        self.pool_numbers = itertools.count(1)
+        self.graph_numbers = itertools.count(1)
+        self._tracer: Tracer | None = None
         self._driver: Driver | None = None
         self._driver_started = False
         self._session: Session | None = None
@@ -147,6 +159,18 @@ class Runtime:
         if self._record is None:
             self._record = Record()
         return self._record
+
+    def restart_record(self) -> None:
+        """Heed a change of the records' folder."""
+        self._record = None
+
+    @property
+    def tracer(self) -> Tracer:
+        if self._tracer is None:
+            self._tracer = Tracer()
+            if path := self.record.trace_path():
+                self._tracer.write_to(path)
+        return self._tracer
 
     @property
     def settings(self) -> Settings:
@@ -220,7 +244,7 @@ class Runtime:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._record = None
+        self._record = self._tracer = None
         self.in_bad_fork = self._driver_started
 
 

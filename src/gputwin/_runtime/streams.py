@@ -4,10 +4,14 @@ import collections
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from gputwin._checks.order import Clock
+from gputwin._checks.regions import Region
 from gputwin._drivers.protocol import Driver
 from gputwin._runtime.allocator.caching import CachingAllocator
+from gputwin._runtime.monitor import Monitor, Recording, stream_key
+from gputwin._runtime.tracing import Span, Tracer, now
 
 LEGACY, PER_THREAD = 1, 2  # CUDA's other handles for default streams.
 
@@ -15,34 +19,94 @@ _POOL_SIZE = 32
 _PRIORITY_LEVELS = 4
 
 
+class Capture:
+    """A graph in the making, as its streams know it."""
+
+    def __init__(self) -> None:
+        self.streams: list[Stream] = []
+        self.recording = Recording()
+        self.kept: dict[object, object] = {}  # What must live as long as the graph.
+        self.before_replay: list[Callable[[], object]] = []
+        self.batch: Callable[[], object] | None = (
+            None  # The last kernel, if more can be added to it.
+        )
+
+    def join(self, stream: "Stream") -> None:
+        stream.capture = self
+        self.streams.append(stream)
+        stream.table.monitor.set_recording([stream.key], self.recording)
+
+    def close(self) -> None:
+        self.streams[0].table.monitor.set_recording([stream.key for stream in self.streams], None)
+        while self.streams:
+            self.streams.pop().capture = None
+
+
 class Stream:
     def __init__(self, table: "Streams", device: int, id: int, handle: int) -> None:
-        self._table = table
+        self.table = table
         self.device = device
         self.id = id
         self.handle = handle
+        self.key = stream_key(device, id)
+        self.capture: Capture | None = None
 
     @property
     def priority(self) -> int:
-        return self._table.driver.stream_priority(self.device, self.handle)
+        return self.table.driver.stream_priority(self.device, self.handle)
 
     def query(self) -> bool:
-        return self._table.driver.stream_query(self.device, self.handle)
+        clock = self.table.monitor.mark(self.key)
+        done = self.table.driver.stream_query(self.device, self.handle)
+        if done:
+            self.table.monitor.saw_end(clock)
+        return done
 
     def synchronize(self) -> None:
-        self._table.driver.stream_synchronize(self.device, self.handle)
+        table, start = self.table, now()
+        clock = table.monitor.mark(self.key)
+        table.driver.stream_synchronize(self.device, self.handle)
+        table.waited(clock, "a stream", start)
+
+    def submit(
+        self,
+        kind: str,
+        name: str,
+        call: Callable[[int], object],
+        reads: Iterable[Region] = (),
+        writes: Iterable[Region] = (),
+    ) -> None:
+        """Give the stream work. `call` asks the driver for it, and gets the stream's handle."""
+        start = now()
+        call(self.handle)
+        self.table.monitor.launch(self.key, reads, writes)
+        if self.capture:
+            self.capture.batch = None
+        self.trace(kind, name, start, now())
+
+    def trace(self, kind: str, name: str, start: int, end: int) -> None:
+        if self.table.tracer.sinks and not self.capture:
+            track = self.table.monitor.reporter.stream_names[self.key]
+            self.table.tracer.add(Span(kind, name, self.device, track, start, end))
 
     def sleep(self, cycles: int) -> None:
-        self._table.allocator.settle()
-        self._table.driver.sleep(self.device, self.handle, cycles)
+        self.table.allocator.settle()
+        self.submit("kernel", "sleep", lambda to: self.table.driver.sleep(self.device, to, cycles))
 
     def wait_event(self, event: "Event") -> None:
-        if event.handle:
-            self._table.allocator.settle()
-            self._table.driver.stream_wait_event(self.device, self.handle, event.handle)
+        if not event.handle:
+            return
+        table, start = self.table, now()
+        table.allocator.settle()
+        table.driver.stream_wait_event(self.device, self.handle, event.handle)
+        if event.capture and event.capture.streams and not self.capture:
+            event.capture.join(self)
+        if event.capture is self.capture:
+            table.monitor.wait(self.key, event.clock)
+        self.trace("wait", f"wait for {event.origin}", start, now())
 
     def wait_stream(self, other: "Stream") -> None:
-        event = Event(self._table.driver)
+        event = Event()
         event.record(other)
         self.wait_event(event)
 
@@ -55,8 +119,12 @@ class Streams:
     foreign stream's is its handle.
     """
 
-    def __init__(self, driver: Driver, allocator: CachingAllocator) -> None:
+    def __init__(
+        self, driver: Driver, allocator: CachingAllocator, monitor: Monitor, tracer: Tracer
+    ) -> None:
         self.driver = driver
+        self.monitor = monitor
+        self.tracer = tracer
         self.allocator = allocator
         self._lock = threading.RLock()
         self._known: dict[tuple[int, int], Stream] = {}
@@ -83,44 +151,78 @@ class Streams:
                     pooled, priority = id & 1, 1 - (id >> 1 & 15)
                     handle = self.driver.stream_create(device, priority) if pooled else id
                     self.allocator.stream_ids.setdefault((device, handle), id)
+                    self.monitor.name_stream(stream_key(device, id))
                     self._known[device, id] = Stream(self, device, id, handle)
                 stream = self._known[device, id]
         return stream
+
+    def make_own(self, device: int, name: str) -> Stream:
+        """A stream for the runtime's own work, which the program is never handed."""
+        stream = self.get(device, self.driver.stream_create(device, 0))
+        self.monitor.name_stream(stream.key, name)
+        return stream
+
+    def synchronize(self, device: int) -> None:
+        start = now()
+        self.get(device, 0)
+        clock = self.monitor.mark_device(device)
+        self.driver.synchronize(device)
+        self.waited(clock, "the device", start)
+
+    def waited(self, clock: Clock, what: str, start: int) -> None:
+        self.monitor.saw_end(clock)
+        self.tracer.on_host("wait", f"wait for {what}", start)
+        if self.monitor.enabled:
+            self.monitor.reporter.count_wait()
 
 
 class Event:
     """It belongs to no device until it is first recorded."""
 
-    def __init__(self, driver: Driver, timing: bool = False, blocking: bool = False) -> None:
-        self._driver = driver
+    _table: Streams
+
+    def __init__(self, timing: bool = False, blocking: bool = False) -> None:
         self._blocking = blocking
         self._pid = os.getpid()
         self.timing = timing
         self.device = -1
         self.handle = 0
+        self.clock: Clock = {}
+        self.capture: Capture | None = None
+        self.origin = ""  # Its stream's name.
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # A forked child has no context, and at exit the driver may be gone already.
         if self.handle and not exiting() and self._pid == os.getpid():
-            self._driver.event_destroy(self.device, self.handle)
+            self._table.driver.event_destroy(self.device, self.handle)
 
     def record(self, stream: Stream) -> None:
+        table = stream.table
         if not self.handle:
-            self.device = stream.device
-            self.handle = self._driver.event_create(stream.device, self.timing, self._blocking)
+            self._table, self.device = table, stream.device
+            self.handle = table.driver.event_create(stream.device, self.timing, self._blocking)
         elif self.device != stream.device:
             raise RuntimeError(
                 f"Event device {self.device} does not match recording stream's device "
                 f"{stream.device}."
             )
-        self._driver.event_record(self.device, self.handle, stream.handle)
+        table.driver.event_record(self.device, self.handle, stream.handle)
+        self.clock, self.capture = table.monitor.mark(stream.key), stream.capture
+        self.origin = table.monitor.reporter.stream_names[stream.key]
 
     def query(self) -> bool:
-        return not self.handle or self._driver.event_query(self.device, self.handle)
+        if not self.handle:
+            return True
+        done = self._table.driver.event_query(self.device, self.handle)
+        if done and not self.capture:
+            self._table.monitor.saw_end(self.clock)
+        return done
 
     def synchronize(self) -> None:
         if self.handle:
-            self._driver.event_synchronize(self.device, self.handle)
+            start = now()
+            self._table.driver.event_synchronize(self.device, self.handle)
+            self._table.waited({} if self.capture else self.clock, "an event", start)
 
     def elapsed_time(self, end: "Event") -> float:
         if not (self.timing and end.timing):
@@ -129,4 +231,4 @@ class Event:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         if not (self.query() and end.query()):
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
-        return self._driver.event_elapsed(self.device, self.handle, end.handle)
+        return self._table.driver.event_elapsed(self.device, self.handle, end.handle)

@@ -6,7 +6,7 @@ from gputwin._drivers.protocol import DriverError as AcceleratorError
 from gputwin._runtime.errors import DeferredCudaCallError, OutOfMemoryError
 from gputwin._runtime.generators import Generator
 from gputwin._runtime.runtime import RUNTIME as _RUNTIME
-from gputwin.cuda import amp, memory, sparse
+from gputwin.cuda import amp, graphs, memory, nvtx, profiler, sparse
 from gputwin.cuda._cudart import CudaError, check_error, cudart, cudaStatus
 from gputwin.cuda._devices import _get_device_index as _get_device_index
 from gputwin.cuda._devices import _is_in_bad_fork as _is_in_bad_fork
@@ -73,6 +73,7 @@ from gputwin.cuda._streams import (
     stream,
 )
 from gputwin.cuda._streams import _sleep as _sleep
+from gputwin.cuda.graphs import *  # noqa: F403
 from gputwin.cuda.memory import *  # noqa: F403
 
 has_half = True
@@ -122,6 +123,7 @@ __all__ = [
     "get_rng_state",
     "get_rng_state_all",
     "get_sync_debug_mode",
+    "graphs",
     "has_half",
     "has_magma",
     "init",
@@ -134,7 +136,9 @@ __all__ = [
     "manual_seed_all",
     "memory",
     "memory_usage",
+    "nvtx",
     "pinned_empty",
+    "profiler",
     "seed",
     "seed_all",
     "set_device",
@@ -148,6 +152,7 @@ __all__ = [
     "use_for_cupy",
     "utilization",
 ]
+__all__ += graphs.__all__
 __all__ += memory.__all__
 
 

@@ -65,9 +65,9 @@ class Cudart:
         """Store a new stream's handle at the address `slot`."""
 
         def create(driver: Driver, device: int) -> None:
-            ctypes.c_void_p.from_address(slot).value = driver.stream_create(
-                device, 0, blocking=True
-            )
+            handle = driver.stream_create(device, 0, blocking=True)
+            RUNTIME.session().monitor.make_blocking(RUNTIME.session().stream(device, handle).key)
+            ctypes.c_void_p.from_address(slot).value = handle
 
         return _status(create)
 
@@ -75,10 +75,10 @@ class Cudart:
         return _status(lambda driver, device: driver.stream_destroy(device, stream))
 
     def cudaProfilerStart(self) -> _Error:
-        return _status(lambda driver, device: driver.set_profiling(device, True))
+        return _status(lambda driver, device: RUNTIME.session().profiler.start(device))
 
     def cudaProfilerStop(self) -> _Error:
-        return _status(lambda driver, device: driver.set_profiling(device, False))
+        return _status(lambda driver, device: RUNTIME.session().profiler.stop(device))
 
 
 def cudart() -> Cudart:

@@ -131,7 +131,7 @@ def can_device_access_peer(device: Device, peer_device: Device) -> bool:
 def synchronize(device: Device = None) -> None:
     """Wait for all streams of a device."""
     session = RUNTIME.session()
-    session.driver.synchronize(session.checked(_get_device_index(device, optional=True)))
+    session.streams.synchronize(session.checked(_get_device_index(device, optional=True)))
 
 
 def get_arch_list() -> list[str]:

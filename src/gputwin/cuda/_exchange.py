@@ -68,10 +68,11 @@ def launch(
     from gputwin._interop import arrays
 
     session = RUNTIME.session()
-    if session.driver.name != "virtual":
-        raise NotImplementedError("a Python function can be launched on the virtual driver only")
-    access = {id(storage): False for storage in _storages(reads)}
-    access |= {id(storage): True for storage in _storages(writes)}
+    stream, declared = (
+        session.current_stream(session.current_device()),
+        (_storages(reads), _storages(writes)),
+    )
+    access = {id(storage): bool(write) for write in (0, 1) for storage in declared[write]}
     views = list(arguments)
     for position, storage in enumerate(arguments):
         if not isinstance(storage, Storage):
@@ -85,10 +86,16 @@ def launch(
                 f"argument {position} of the kernel is on {storage.device}, and the kernel runs "
                 f"on cuda:{session.current_device()}"
             )
+        owner = None if stream.capture else storage._owner  # A graph holds only addresses.
         views[position] = arrays.view(
-            storage.data_ptr(), len(storage), storage.dtype, storage._owner, access[id(storage)]
+            storage.data_ptr(), len(storage), storage.dtype, owner, access[id(storage)]
         )
-    kernel(*views)
+    stream.submit(
+        "kernel",
+        getattr(kernel, "__name__", "kernel"),
+        lambda to: session.driver.launch(stream.device, to, lambda: kernel(*views)),
+        *([storage._region() for storage in group] for group in declared),
+    )
 
 
 def _storages(declared: Iterable[Storage]) -> list[Storage]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from gputwin._checks.regions import Region
 from gputwin._runtime import transfers
 from gputwin._runtime.allocator.ownership import Allocation
 from gputwin._runtime.runtime import RUNTIME
@@ -88,7 +90,7 @@ class Storage:
         elif out.dtype != self.dtype or not (out.flags.c_contiguous and out.flags.writeable):
             raise ValueError(f"`out` must be a contiguous, writable array of {self.dtype}")
         self._require_size(out.size)
-        self._exchange_with_host(out.ctypes.data, True, non_blocking)
+        self._exchange_with_host(out, True, non_blocking)
         return out
 
     def tolist(self) -> list[Any]:
@@ -99,7 +101,7 @@ class Storage:
         if not isinstance(source, Storage):
             values = self._on_host(source)
             self._require_size(values.size)
-            self._exchange_with_host(values.ctypes.data, False, non_blocking)
+            self._exchange_with_host(values, False, non_blocking)
             return self
         if source.dtype != self.dtype:
             raise TypeError(
@@ -115,32 +117,34 @@ class Storage:
             raise ValueError(
                 "the source and the target of a copy overlap: clone() the source first"
             )
+        driver, uses = session.driver, ([source._region()], [self._region()])
         if size and source._device != self._device:
             ends = source._device, self._address, self._device, source._address
-            transfers.between_devices(
-                session,
-                self._device,
-                source._device,
-                lambda stream: session.driver.copy_peer(*ends, size, stream),
-            )
+            sender = transfers.begin_peer_copy(session, self._device, source._device)
+            sender.submit("copy", "Memcpy PtoP", partial(driver.copy_peer, *ends, size), *uses)
+            transfers.end_peer_copy(session, self._device, source._device)
         elif size and distance:
-            session.driver.copy(
-                self._device, self._address, source._address, size, self._stream().handle
-            )
+            call = partial(driver.copy, self._device, self._address, source._address, size)
+            self._stream().submit("copy", "Memcpy DtoD", call, *uses)
         return self
 
     def fill_(self, value: complex) -> Self:
         pattern = self._on_host(value).reshape(()).tobytes()
         if not self._size:
             return self
-        driver, stream = RUNTIME.session().driver, self._stream().handle
+        stream, fill = self._stream(), RUNTIME.session().driver.fill
+
+        def write(offset: int, word: bytes, count: int) -> None:
+            call = partial(fill, self._device, self._address + offset, word, count)
+            stream.submit("kernel", "Memset", call, writes=[self._region()])
+
         words = [pattern[start : start + 4] for start in range(0, len(pattern), 4)]
         if len(set(words)) == 1:
-            driver.fill(self._device, self._address, words[0], self._size * len(words), stream)
+            write(0, words[0], self._size * len(words))
             return self
         # The driver's patterns end at four bytes, so one element is set and then doubled.
         for index, word in enumerate(words):
-            driver.fill(self._device, self._address + 4 * index, word, 1, stream)
+            write(4 * index, word, 1)
         done = 1
         while done < self._size:
             self[done : 2 * done].copy_(self[: min(done, self._size - done)])
@@ -266,8 +270,13 @@ class Storage:
         return RUNTIME.session().current_stream(self._device)
 
     def _hold_for(self, stream: RuntimeStream) -> None:
-        base = self._owner.address if isinstance(self._owner, Allocation) else self._address
-        RUNTIME.session().allocator.record_stream(base, stream.device, stream.handle)
+        RUNTIME.session().allocator.record_stream(self._base(), stream.device, stream.handle)
+
+    def _base(self) -> int:
+        return self._owner.address if isinstance(self._owner, Allocation) else self._address
+
+    def _region(self) -> Region:
+        return Region(self._base(), self._address, self.nbytes())
 
     def _part(self, index: int | slice) -> Self:
         try:
@@ -289,12 +298,21 @@ class Storage:
                 f"sizes differ: the storage has {self._size} elements, and the other {size}"
             )
 
-    def _exchange_with_host(self, host: int, download: bool, non_blocking: bool) -> None:
-        if self._size:
-            session = RUNTIME.session()
-            ends = (host, self._address) if download else (self._address, host)
-            session.driver.copy(self._device, *ends, self.nbytes(), self._stream().handle)
-            transfers.finish_host_copy(session, self._device, host, download, non_blocking)
+    def _exchange_with_host(self, array: NDArray[Any], download: bool, non_blocking: bool) -> None:
+        if not self._size:
+            return
+        session, stream, host = RUNTIME.session(), self._stream(), array.ctypes.data
+        if stream.capture:
+            transfers.require_pinned_for_capture(session, host)
+            stream.capture.kept[id(array)] = array
+        ends = (host, self._address) if download else (self._address, host)
+        call = partial(session.driver.copy, self._device, *ends, self.nbytes())
+        if download:
+            stream.submit("copy", "Memcpy DtoH", call, reads=[self._region()])
+        else:
+            stream.submit("copy", "Memcpy HtoD", call, writes=[self._region()])
+        region = Region(host, host, self.nbytes())
+        transfers.end_host_copy(session, self._device, region, download, non_blocking, True)
 
 
 class BFloat16Storage(Storage, type_name="bfloat16"): ...

@@ -120,7 +120,7 @@ class Event:
     __module__ = "gputwin.cuda"
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
-        self._event = streams.Event(RUNTIME.driver, enable_timing, blocking)
+        self._event = streams.Event(enable_timing, blocking)
 
     @property
     def device(self) -> str | None:

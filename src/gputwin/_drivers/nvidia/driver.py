@@ -1,10 +1,11 @@
 """The `Driver` protocol on the CUDA driver API."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from cuda.bindings import driver as cu
 from gputwin._drivers import visibility
 from gputwin._drivers.nvidia import blas, management
 from gputwin._drivers.nvidia.calls import Contexts, call
-from gputwin._drivers.protocol import DeviceProperties, DriverError, Status
+from gputwin._drivers.protocol import CaptureMode, DeviceProperties, DriverError, Status
 from gputwin._system import SetupError
 
 _ATTRIBUTES = {
@@ -141,7 +142,8 @@ class NvidiaDriver:
         return free, total
 
     def mem_alloc(self, device: int, size: int) -> int:
-        return int(self._call(device, cu.cuMemAlloc, size))
+        with self._relaxed(device):
+            return int(self._call(device, cu.cuMemAlloc, size))
 
     def mem_free(self, device: int, address: int) -> None:
         self.synchronize(device)  # cuMemFree "may" wait, and the allocator counts on it.
@@ -174,7 +176,8 @@ class NvidiaDriver:
         del self._pages[address]
 
     def host_alloc(self, device: int, size: int) -> int:
-        return int(self._call(device, cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE))
+        with self._relaxed(device):
+            return int(self._call(device, cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE))
 
     def host_free(self, device: int, address: int) -> None:
         self._call(device, cu.cuMemFreeHost, address)
@@ -233,12 +236,16 @@ class NvidiaDriver:
     def sleep(self, device: int, stream: int, cycles: int) -> None:
         if device not in self._spinners:
             code = Path(__file__).with_name("spin.ptx").read_bytes() + b"\0"
-            module = self._call(device, cu.cuModuleLoadData, code)
+            with self._relaxed(device):
+                module = self._call(device, cu.cuModuleLoadData, code)
             self._spinners[device] = self._call(device, cu.cuModuleGetFunction, module, b"spin")
         one_thread, parameters = (1, 1, 1, 1, 1, 1, 0), ((max(cycles, 0),), (ctypes.c_uint64,))
         self._call(
             device, cu.cuLaunchKernel, self._spinners[device], *one_thread, stream, parameters, 0
         )
+
+    def launch(self, device: int, stream: int, kernel: Callable[[], object]) -> None:
+        raise NotImplementedError("a Python function can be launched on the virtual driver only")
 
     def event_create(self, device: int, timing: bool, blocking: bool) -> int:
         flags = 0 if timing else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -259,6 +266,39 @@ class NvidiaDriver:
 
     def event_elapsed(self, device: int, start: int, end: int) -> float:
         return float(self._call(device, cu.cuEventElapsedTime, start, end))
+
+    # Graphs
+
+    def capture_begin(self, device: int, stream: int, mode: CaptureMode) -> None:
+        self._call(device, cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode(mode))
+
+    def capture_id(self, device: int, stream: int) -> int:
+        status, id, *_ = self._call(device, cu.cuStreamGetCaptureInfo, stream)
+        return int(id) if int(status) else 0
+
+    def capture_end(self, device: int, stream: int) -> tuple[int, bool]:
+        graph = self._call(device, cu.cuStreamEndCapture, stream)
+        try:
+            _, count = self._call(device, cu.cuGraphGetNodes, graph)
+            return int(self._call(device, cu.cuGraphInstantiate, graph, 0)), not count
+        finally:
+            self._call(device, cu.cuGraphDestroy, graph)
+
+    def graph_launch(self, device: int, graph: int, stream: int) -> None:
+        self._call(device, cu.cuGraphLaunch, graph, stream)
+
+    def graph_destroy(self, device: int, graph: int) -> None:
+        self._call(device, cu.cuGraphExecDestroy, graph)
+
+    @contextlib.contextmanager
+    def _relaxed(self, device: int) -> Iterator[None]:
+        """Let this thread make a call that a capture would otherwise forbid."""
+        exchange = cu.cuThreadExchangeStreamCaptureMode
+        mode = self._call(device, exchange, cu.CUstreamCaptureMode(CaptureMode.RELAXED))
+        try:
+            yield
+        finally:
+            self._call(device, exchange, mode)
 
     def _is_ready(self, device: int, query: Callable[..., Any], handle: int) -> bool:
         try:

@@ -4,9 +4,11 @@ import ctypes
 import itertools
 import os
 import threading
+from collections.abc import Callable
 
 from gputwin import _system
-from gputwin._drivers.protocol import DeviceProperties, DriverError, Status
+from gputwin._drivers.protocol import CaptureMode, DeviceProperties, DriverError, Status
+from gputwin._drivers.virtual.capture import Captures, Marker, Node
 from gputwin._drivers.virtual.machine import Machine
 from gputwin._drivers.virtual.memory import DeviceMemory, PinnedMemory
 from gputwin._drivers.virtual.timeline import Timeline, Work, is_done
@@ -29,6 +31,7 @@ class _Event:
         self.timing = timing
         self.after: Work | None = None
         self.stamp: float | None = None
+        self.marker: Marker | None = None
 
 
 class _Context:
@@ -50,6 +53,8 @@ class VirtualDriver:
         self._handles = itertools.count(0x10100, 0x100)
         self._pinned = PinnedMemory()
         self._timeline = Timeline()
+        self._captures = Captures()
+        self._graphs: dict[int, list[Node]] = {}
 
     def init(self) -> None:
         self._slots = self._visible()
@@ -80,6 +85,7 @@ class VirtualDriver:
 
     def synchronize(self, device: int) -> None:
         with self._lock:
+            self._captures.before_waiting_for_all(device)
             for stream in list(self._context(device).streams.values()):
                 self._timeline.finish(stream.last)
 
@@ -159,10 +165,9 @@ class VirtualDriver:
             return next(holders, None)
 
     def copy(self, device: int, target: int, source: int, size: int, stream: int) -> None:
-        self._take_turn(device, stream)
         self._require_memory(target, size)
         self._require_memory(source, size)
-        ctypes.memmove(target, source, size)
+        self.launch(device, stream, lambda: ctypes.memmove(target, source, size))
 
     def copy_peer(
         self, device: int, target: int, peer: int, source: int, size: int, stream: int
@@ -170,13 +175,21 @@ class VirtualDriver:
         self.copy(device, target, source, size, stream)
 
     def fill(self, device: int, address: int, pattern: bytes, count: int, stream: int) -> None:
-        self._take_turn(device, stream)
         size = len(pattern) * count
         if address % len(pattern) or not self._context(device).memory.holds(address, size):
             raise DriverError(Status.INVALID_VALUE)
         chunk = pattern * min(count, 1 << 18)
-        for start in range(0, size, len(chunk) or 1):
-            ctypes.memmove(address + start, chunk, min(len(chunk), size - start))
+
+        def write() -> None:
+            for start in range(0, size, len(chunk) or 1):
+                ctypes.memmove(address + start, chunk, min(len(chunk), size - start))
+
+        self.launch(device, stream, write)
+
+    def launch(self, device: int, stream: int, kernel: Callable[[], object]) -> None:
+        if not self._captures.add((device, stream), kernel):
+            self._take_turn(device, stream)
+            kernel()
 
     def priority_range(self, device: int) -> tuple[int, int]:
         self._context(device)
@@ -199,19 +212,26 @@ class VirtualDriver:
         return self._stream(device, stream).priority
 
     def stream_query(self, device: int, stream: int) -> bool:
+        self._captures.before_waiting((device, stream))
         return is_done(self._stream(device, stream).last)
 
     def stream_synchronize(self, device: int, stream: int) -> None:
         with self._lock:
+            self._captures.before_waiting((device, stream))
             self._timeline.finish(self._stream(device, stream).last)
 
     def stream_wait_event(self, device: int, stream: int, event: int) -> None:
         with self._lock:
-            waiter, awaited = self._stream(device, stream), self._event(event).after
+            waiter, mark = self._stream(device, stream), self._event(event)
+            awaited = mark.after
+            if mark.marker or mark.stamp is not None:
+                self._captures.wait((device, stream), stream in _DEFAULT_STREAMS, mark.marker)
             if not is_done(awaited):
                 waiter.last = self._timeline.add(0.0, waiter.last, awaited)
 
     def sleep(self, device: int, stream: int, cycles: int) -> None:
+        if self._captures.add((device, stream), cycles):
+            return
         seconds = cycles / (self.machine.card.clock_mhz * 1e6)
         with self._lock:
             sleeper = self._stream(device, stream)
@@ -228,16 +248,21 @@ class VirtualDriver:
         del self._events[event]
 
     def event_record(self, device: int, event: int, stream: int) -> None:
-        marker, after = self._event(event), self._take_turn(device, stream).last
-        if marker.device != device:
+        mark, after = self._event(event), self._take_turn(device, stream).last
+        if mark.device != device:
             raise DriverError(Status.INVALID_HANDLE)
-        marker.after, marker.stamp = after, self._timeline.stamp(after)
+        mark.marker = self._captures.mark((device, stream))
+        mark.after, mark.stamp = (
+            (None, None) if mark.marker else (after, self._timeline.stamp(after))
+        )
 
     def event_query(self, device: int, event: int) -> bool:
+        self._captures.before_waiting(marker=self._event(event).marker)
         return is_done(self._event(event).after)
 
     def event_synchronize(self, device: int, event: int) -> None:
         with self._lock:
+            self._captures.before_waiting(marker=self._event(event).marker)
             self._timeline.finish(self._event(event).after)
 
     def event_elapsed(self, device: int, start: int, end: int) -> float:
@@ -248,6 +273,37 @@ class VirtualDriver:
         if not (is_done(first.after) and is_done(last.after)):
             raise DriverError(Status.NOT_READY)
         return (last.stamp - first.stamp) * 1000
+
+    def capture_begin(self, device: int, stream: int, mode: CaptureMode) -> None:
+        self._stream(device, stream)
+        if stream in _DEFAULT_STREAMS:
+            raise DriverError(Status.CAPTURE_UNSUPPORTED)
+        self._captures.begin(next(self._handles), (device, stream), mode)
+
+    def capture_id(self, device: int, stream: int) -> int:
+        capture = self._captures.by_stream.get((device, stream))
+        return capture.id if capture else 0
+
+    def capture_end(self, device: int, stream: int) -> tuple[int, bool]:
+        handle = next(self._handles)
+        self._graphs[handle] = self._captures.end((device, stream))
+        return handle, not self._graphs[handle]
+
+    def graph_launch(self, device: int, graph: int, stream: int) -> None:
+        if graph not in self._graphs:
+            raise DriverError(Status.INVALID_VALUE)
+        if capture := self._captures.by_stream.get((device, stream)):
+            capture.fail(Status.CAPTURE_UNSUPPORTED)
+        self._take_turn(device, stream)
+        for node in self._graphs[graph]:
+            if isinstance(node, int):
+                self.sleep(device, stream, node)
+            else:
+                node()
+
+    def graph_destroy(self, device: int, graph: int) -> None:
+        if self._graphs.pop(graph, None) is None:
+            raise DriverError(Status.INVALID_VALUE)
 
     def _visible(self) -> list[int]:
         if self._slots is not None:

@@ -1,22 +1,14 @@
 // The bridge's one translation unit. PyTorch's headers take longer to parse than all of these
-// files, so each is a header, included here once, after those that it builds on.
-// clang-format off
-#include "interpreter.h"
-#include "devices.h"
-#include "memory.h"
-#include "generator.h"
+// files, so each is a header.
 #include "hooks.h"
-#include "host_view.h"
-#include "widening.h"
 #include "operator.h"
+#include "dry_host.h"
 #include "primitives.h"
 #include "stubs.h"
 #include "legacy_types.h"
 #include "host_watch.h"
-// clang-format on
 
 #include <ATen/ops/empty.h>
-#include <pybind11/stl.h>
 #include <torch/csrc/autograd/engine.h>
 
 namespace gputwin {
@@ -54,7 +46,13 @@ void install(py::object backend, py::object frame_hook_setter) {
 void register_operators(std::vector<Spec> specs) {
   Silence silence;
   c10::WarningUtils::WarningHandlerGuard quietly(&silence);
-  for (Spec& spec : specs) Operator::install(std::move(spec));
+  for (Spec& spec : specs) {
+    if (spec.key == "CPU") {
+      install_operator<DryHostOperator>(std::move(spec));
+    } else {
+      install_operator<Operator>(std::move(spec));
+    }
+  }
 }
 
 void register_primitives() {
@@ -89,7 +87,20 @@ PYBIND11_MODULE(gputwin_bridge, module) {
   module.def("resize_storage", [](at::Storage storage, size_t size) {
     resize_storage(storage.unsafeGetStorageImpl(), size);
   });
-  module.def("watch_host_operators", &watch_host_operators);
+  module.def("make_dry", [] { dry = true; });
+  module.def("is_large", &is_large);
+  module.def("is_real", [](const at::Tensor& tensor) { return skipped.of(tensor) == Value::Real; });
+  module.def("forget_blas_workspaces", [] { ++BlasHandle::generation; });
+  py::class_<Tape>(module, "Tape").def(py::init<>()).def("__call__", torch::wrap_pybind_function_no_gil([](const Tape& tape) { tape.play(); }));
+
+  // The runtime's `Probe` protocol.
+  module.def("take", [] { return access_log.take(); });
+  module.def("advance", [](int64_t launches) { return access_log.advance(launches); });
+  module.def("set_quiet", [](int64_t stream) { access_log.set_quiet(stream); });
+  module.def("set_capturing", [](std::vector<int64_t> streams) { access_log.set_capturing(streams); });
+  module.def("set_tracing", [](bool on) { access_log.tracing = on; });
+  module.def("watch_frees", [] { access_log.frees_have_sites = true; });
+  module.def("watch_host", &HostWatch::watch);
 
   // The runtime's `Selection` protocol.
   module.def("device", [] { return int{current.device}; });
@@ -111,12 +122,19 @@ PYBIND11_MODULE(gputwin_bridge, module) {
       .value("ANY", Mixing::Any)
       .value("SCALARS", Mixing::Scalars)
       .value("ASK", Mixing::Ask);
+  py::enum_<Step>(module, "Step")
+      .value("TAKE", Step::Take)
+      .value("DROP", Step::Drop)
+      .value("RESULT", Step::Result)
+      .value("ON_HOST", Step::OnHost)
+      .value("BLAS", Step::Blas);
   py::class_<Spec>(module, "Spec")
       .def(py::init<std::string, std::string, Route, Mixing>())
       .def_readwrite("delegate", &Spec::delegate)
       .def_readwrite("kernel", &Spec::kernel)
       .def_readwrite("kernel_when", &Spec::kernel_when)
       .def_readwrite("checks", &Spec::checks)
+      .def_readwrite("footprint", &Spec::footprint)
       .def_readwrite("missing", &Spec::missing)
       .def_readwrite("widened", &Spec::widened)
       .def_readwrite("waits", &Spec::waits);

@@ -4,7 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 
-#include "devices.h"
+#include "access_log.h"
 
 namespace gputwin {
 
@@ -23,14 +23,23 @@ class Generator final : public c10::GeneratorImpl {
 
   static c10::DeviceType device_type() { return at::kCUDA; }
 
-  void set_current_seed(uint64_t seed) override { *state_ = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override {
+    if (!access_log.is_capturing()) *state_ = {seed, 0};
+    TORCH_CHECK(seed == state_->seed,
+                "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new "
+                "seed is the same as the original seed.");
+  }
   uint64_t current_seed() const override { return state_->seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
     return current_seed();
   }
-  uint64_t get_offset() const override { return state_->offset; }
+  uint64_t get_offset() const override {
+    refuse_in_capture("get_offset");
+    return state_->offset;
+  }
   void set_offset(uint64_t offset) override {
+    refuse_in_capture("set_offset");
     TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
     state_->offset = offset;
   }
@@ -46,8 +55,9 @@ class Generator final : public c10::GeneratorImpl {
     TORCH_CHECK(size == sizeof(RandomState) || size == sizeof(uint64_t), "RNG state is wrong size");
     RandomState state;
     std::memcpy(static_cast<void*>(&state), bytes.data(), size);
-    set_offset(state.offset);
-    state_->seed = state.seed;
+    TORCH_CHECK(state.offset % 4 == 0, "offset must be a multiple of 4");
+    set_current_seed(state.seed);
+    if (!access_log.is_capturing()) set_offset(state.offset);
   }
 
   c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
@@ -65,8 +75,17 @@ class Generator final : public c10::GeneratorImpl {
     return std::exchange(*state_, {state_->seed, state_->offset + 4});
   }
 
+  const std::shared_ptr<RandomState>& state() const { return state_; }
+
  private:
+  static void refuse_in_capture(const char* method) {
+    TORCH_CHECK(!access_log.is_capturing(), "Cannot call CUDAGeneratorImpl::", method,
+                " during CUDA graph capture. If you need this call to be captured, please file an issue. "
+                "Current cudaStreamCaptureStatus: cudaStreamCaptureStatusActive");
+  }
+
   Generator* clone_impl() const override {
+    refuse_in_capture("clone_impl");
     return new Generator(device().index(), std::make_shared<RandomState>(*state_));
   }
 };
@@ -85,17 +104,19 @@ inline const at::Generator& default_generator(c10::DeviceIndex device) {
   return default_generators[usable(device)];
 }
 
-inline uint64_t scramble(uint64_t x) {  // SplitMix64's output function.
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
+// What random kernels draw from when they are given no generator: in a graph, the captured one.
+inline thread_local const at::Generator* replayed_generator = nullptr;
+inline thread_local bool rehearsing = false;  // A kernel runs only to tell its results' shapes.
+
+inline Generator* chosen_generator(const std::optional<at::Generator>& given) {
+  return at::get_generator_or_default<Generator>(given, replayed_generator ? *replayed_generator : default_generator(-1));
 }
 
 // A CPU generator for one kernel, determined by the CUDA generator's state, which it advances.
 inline at::Generator host_generator(const std::optional<at::Generator>& given) {
   static std::atomic<bool> noted;
   if (!noted.exchange(true)) ask("note_random_numbers");
-  RandomState state = at::get_generator_or_default<Generator>(given, default_generator(-1))->advance();
+  RandomState state = rehearsing ? RandomState{} : chosen_generator(given)->advance();
   uint64_t key = scramble(scramble(state.seed) + state.offset);
 
   // Seeding would keep 32 bits only, and a long run would then repeat a dropout mask.

@@ -18,6 +18,11 @@ class OnHost {
   c10::impl::ForceDispatchKeyGuard keys_{
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
+  bool outer_ = std::exchange(active, true);
+
+ public:
+  static inline thread_local bool active = false;
+  ~OnHost() { active = outer_; }
 };
 
 template <class Visit>
@@ -81,6 +86,9 @@ class Pairs {
 
 class HostView {
  public:
+  // `home` is where results go.
+  HostView(c10::DispatchKey home = c10::DispatchKey::CUDA) : home_(home) {}
+
   // A CPU tensor over the same bytes. Arguments that overlap do so on the host too.
   at::Tensor lend(const at::Tensor& tensor, bool written) {
     if (Lent* known = tensors_.find(tensor.unsafeGetTensorImpl())) {
@@ -116,6 +124,27 @@ class HostView {
     }
   }
 
+  // Takes a tensor with no data for the alias of a device's.
+  void pair(const at::Tensor& tensor, const at::Tensor& model, bool written) {
+    tensors_.add(nullptr, model.unsafeGetTensorImpl(), {tensor, model, written});
+  }
+
+  void resize_paired() {
+    for (const Lent& lent : tensors_.entries) {
+      if (!lent.written || lent.device.sizes() == lent.host.sizes()) continue;
+      lent.device.resize_(lent.host.sizes());
+      lent.device.unsafeGetTensorImpl()->set_sizes_and_strides(lent.host.sizes(), lent.host.strides());
+    }
+  }
+
+  // Each dense tensor of the device that was lent or made, and whether it was written.
+  template <class Visit>
+  void for_each_use(Visit&& visit) const {
+    for (const Lent& lent : tensors_.entries)
+      if (lent.device.key_set().has(home_) && is_dense(lent.device)) visit(lent.device, lent.written);
+    for (const at::Tensor& tensor : made_) visit(tensor, true);
+  }
+
   // The device's tensor for a result: the argument that it is, a view of one, or a copy.
   at::Tensor adopt(const at::Tensor& host) {
     if (Lent* known = tensors_.find(host.unsafeGetTensorImpl())) return known->device;
@@ -137,8 +166,10 @@ class HostView {
     at::Tensor device, host;
     bool written;
   };
+  c10::DispatchKey home_;
   Pairs<Shared> storages_;
   Pairs<Lent> tensors_;
+  c10::SmallVector<at::Tensor, 3> made_;
 
   static at::Tensor dense_like(const at::Tensor& model, c10::Storage storage, c10::DispatchKey key) {
     auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
@@ -172,17 +203,20 @@ class HostView {
 
   c10::Storage adopt_storage(const c10::Storage& host) {
     if (Shared* known = storages_.find(host.unsafeGetStorageImpl())) return known->device;
-    c10::Storage device({}, host.nbytes(), &device_memory, /*resizable=*/true);
-    if (host.nbytes()) std::memcpy(device.mutable_data(), host.data(), host.nbytes());
+    c10::Allocator* memory = home_ == c10::DispatchKey::CUDA ? &device_memory : c10::GetCPUAllocator();
+    c10::Storage device({}, host.nbytes(), memory, /*resizable=*/true);
+    const void* data = host.device().is_cpu() ? host.data() : nullptr;
+    if (data) std::memcpy(device.mutable_data(), data, host.nbytes());
     storages_.add(device.unsafeGetStorageImpl(), host.unsafeGetStorageImpl(),
-                  {device, host, host.data()});
+                  {device, host, data});
     return device;
   }
 
   at::Tensor adopt_new(const at::Tensor& host) {
     TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized(),
                                 "gputwin does not support quantized tensors on its virtual GPUs");
-    if (is_dense(host)) return dense_like(host, adopt_storage(host.storage()), c10::DispatchKey::CUDA);
+    if (is_dense(host))
+      return made_.emplace_back(dense_like(host, adopt_storage(host.storage()), home_));
     return assemble(host, gpu(current.device), [&](const at::Tensor& part) { return adopt_new(part); });
   }
 

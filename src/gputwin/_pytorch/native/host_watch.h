@@ -1,5 +1,5 @@
-// Seeing the CPU's operators. A RecordFunction callback is on only while somebody watches, covers
-// all threads, and sees every tensor over the watched bytes, however it was made.
+// Seeing the CPU's operators on pinned memory that a copy may still be using. A RecordFunction
+// callback covers all threads and every tensor over those bytes, and is on only while there are any.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -9,37 +9,61 @@
 
 namespace gputwin {
 
-inline struct {
-  std::atomic<uintptr_t> start, end;
-  py::handle report;
-  at::CallbackHandle callback = 0;
-} watch;
+class HostWatch {
+  using Ranges = std::vector<std::pair<uintptr_t, uintptr_t>>;
+  static inline auto& mutex_ = *new std::mutex;
+  static inline auto& ranges_ = *new Ranges;
+  static inline at::CallbackHandle callback_ = 0;
 
-inline std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
-  c10::ArrayRef<const c10::IValue> inputs = call.inputs();
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    for_each_tensor(inputs[i], [&](const at::Tensor& tensor) {
-      if (!tensor.is_cpu() || !tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python)) return;
-      auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
-      if (address >= watch.end || address + tensor.storage().nbytes() <= watch.start) return;
-      std::optional<c10::FunctionSchema> schema = call.operator_schema();
-      if (!schema) return;
-      bool written = is_written(schema->arguments()[i]);
-      in_python([&] { watch.report(call.name(), written); });
+  static bool is_watched(const at::Tensor& tensor) {
+    if (!tensor.is_cpu() || !tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python) ||
+        tensor.key_set().has(c10::DispatchKey::Functionalize) || !tensor.unsafeGetTensorImpl()->storage().data())
+      return false;
+    Region region(tensor);
+    std::lock_guard<std::mutex> lock(mutex_);
+    return std::any_of(ranges_.begin(), ranges_.end(), [&](const auto& range) {
+      return region.address < range.second && range.first < region.end();
     });
   }
-  return nullptr;
-}
 
-// Calls `report(operator, written)` before each operator on these host bytes. None stops that.
-inline void watch_host_operators(uintptr_t start, size_t size, py::object report) {
-  if (watch.callback) at::removeCallback(std::exchange(watch.callback, 0));
-  watch.start = start;
-  watch.end = start + size;
-  if (report.is_none()) return;
-  std::exchange(watch.report, report.release()).dec_ref();
-  watch.callback = at::addGlobalCallback(
-      at::RecordFunctionCallback(&observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
-}
+  // Composite operators are seen in the kernels that they call. `tolist()` and `numpy()` have no
+  // operator of their own, but begin with `resolve_neg`.
+  static bool touches_data(const at::RecordFunction& call) {
+    std::string_view name = call.name();
+    if (name == "aten::resolve_neg") return true;
+    if (name == "aten::copy_") return call.inputs()[0].toTensor().is_cpu() && call.inputs()[1].toTensor().is_cpu();
+    if (name == "aten::set_" || name == "aten::is_set_to" || name == "aten::resize_") return false;
+    auto op = c10::Dispatcher::singleton().findSchema(*call.operator_name());
+    if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) return false;
+    const auto& returns = op->schema().returns();
+    return returns.empty() || !returns[0].alias_info() || is_written(returns[0]);
+  }
+
+  static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
+    if (forked || OnHost::active || !call.operator_name()) return nullptr;
+    c10::ArrayRef<const c10::IValue> inputs = call.inputs();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      for_each_tensor(inputs[i], [&](const at::Tensor& tensor) {
+        if (!is_watched(tensor) || !touches_data(call)) return;
+        bool written = is_written(call.operator_schema()->arguments()[i]);
+        in_python([&] { interpreter.backend.attr("check_host_access")(Region(tensor).to_python(), written); });
+      });
+    }
+    return nullptr;
+  }
+
+ public:
+  static void watch(Ranges ranges) {
+    bool wanted = !ranges.empty();
+    {
+      std::lock_guard<std::mutex> lock(mutex_);
+      ranges_ = std::move(ranges);
+    }
+    if (callback_ && !wanted) at::removeCallback(std::exchange(callback_, 0));
+    if (wanted && !callback_)
+      callback_ = at::addGlobalCallback(
+          at::RecordFunctionCallback(&observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  }
+};
 
 }  // namespace gputwin

@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "devices.h"
+#include "access_log.h"
 
 namespace gputwin {
 
@@ -20,10 +20,13 @@ inline struct {
 inline void connect_allocator(py::handle allocator) {
   cache.allocate = py::object(allocator.attr("allocate")).release();
   cache.freed = py::object(allocator.attr("freed")).release();
+  Site::describe = py::object(allocator.attr("history").attr("stacks").attr("here")).release();
 }
 
 inline void release(void* address) {
-  if (address) cache.dropped.push(address);
+  if (!address || forked) return;
+  access_log.add_free(address);
+  cache.dropped.push(address);
 }
 
 // Needs the GIL. It runs no Python code, so no signal can make it lose an address.
@@ -40,10 +43,10 @@ inline void* allocate_on(c10::DeviceIndex device, size_t size) {
   c10::StreamId id = current.streams[device];
   uintptr_t stream = id ? ask<uintptr_t>("stream_handle", int{device}, id) : 0;
   return in_python([&] {
+    py::int_ arguments[] = {py::int_(int{device}), py::int_(size), py::int_(stream), py::int_(Site::number_with_gil())};
     hand_over_freed();
-    py::int_ arguments[] = {py::int_(int{device}), py::int_(size), py::int_(stream)};
     auto address = py::reinterpret_steal<py::object>(PyObject_Vectorcall(
-        cache.allocate.ptr(), reinterpret_cast<PyObject**>(arguments), 3, nullptr));
+        cache.allocate.ptr(), reinterpret_cast<PyObject**>(arguments), 4, nullptr));
     if (!address) throw py::error_already_set();
     return PyLong_AsVoidPtr(address.ptr());
   });
@@ -111,12 +114,14 @@ inline void install_allocators() {
   at::setHostAllocator(at::kCUDA, &pinned_memory, UINT8_MAX);
 }
 
+inline bool dry = false;  // Large results are allocated, but not computed.
+
 // As on CUDA, the old and the new block exist side by side for a moment.
 inline void resize_storage(c10::StorageImpl* storage, size_t size) {
   TORCH_CHECK(storage->resizable(), "Trying to resize storage that is not resizable");
   DeviceScope on(storage->device().index());
   c10::DataPtr fresh = device_memory.allocate(size);
-  if (size && storage->data())
+  if (size && storage->data() && !(dry && storage->nbytes() > 1 << 24))
     std::memcpy(fresh.get(), storage->data(), std::min(size, storage->nbytes()));
   storage->set_data_ptr_noswap(std::move(fresh));
   storage->set_nbytes(size);

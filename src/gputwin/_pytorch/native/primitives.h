@@ -1,12 +1,11 @@
-// The operators that no CPU kernel can stand in for: making and copying device memory.
+// The operators that no CPU kernel can stand in for: making device memory.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/TensorFactories.h>
-#include <ATen/ops/copy_native.h>
 #include <torch/library.h>
 
-#include "host_view.h"
+#include "copy.h"
 
 namespace gputwin {
 
@@ -56,28 +55,6 @@ inline at::Tensor zero_tensor(c10::IntArrayRef size, std::optional<at::ScalarTyp
 inline at::Tensor& set_empty(at::Tensor& self) {
   DeviceScope on(self.device().index());
   return self.set_(c10::Storage({}, 0, &device_memory, /*resizable=*/true), 0, {0}, {});
-}
-
-inline at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
-  if (self.is_same(source) || self._is_zerotensor() || source._is_zerotensor())
-    return at::native::copy_(self, source, non_blocking);
-  c10::Device to = self.device(), from = source.device();
-  DeviceScope on((from.is_cuda() ? from : to).index());
-  {
-    HostView view;
-    at::Tensor target = view.lend(self, true), values = view.lend(source, false);
-    OnHost scope;
-    at::native::copy_(target, values, false);
-  }
-  if (to == from || self.numel() == 0) return self;
-  if (to.is_cuda() && from.is_cuda()) {
-    ask("order_peer_copy", int{to.index()}, int{from.index()});
-  } else {
-    const c10::DataPtr& host = (to.is_cuda() ? source : self).storage().data_ptr();
-    ask("order_host_copy", int{current.device}, reinterpret_cast<uintptr_t>(host.get()),
-        from.is_cuda(), non_blocking);
-  }
-  return self;
 }
 
 inline void record_stream(at::Tensor& self, c10::Stream stream) {

@@ -10,6 +10,7 @@ from gputwin._pytorch.patches import (
     comm,
     compiler,
     devices,
+    graphs,
     libraries,
     memory,
     profiler,
@@ -26,6 +27,7 @@ def apply(backend: Backend) -> None:
     devices.apply(patcher, backend)
     streams.apply(patcher)
     memory.apply(patcher, backend)
+    graphs.apply(patcher)
     libraries.apply(patcher)
     comm.apply(patcher)
     profiler.apply()

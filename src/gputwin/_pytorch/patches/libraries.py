@@ -2,8 +2,6 @@
 
 import enum
 import functools
-import itertools
-import threading
 import types
 from typing import Any
 
@@ -62,23 +60,15 @@ class _Cudart(Cudart):
     cudaMemGetInfo = staticmethod(with_torch_errors(cuda.mem_get_info))
 
 
-class _Depth(threading.local):
-    value = 0
-
-    def push(self, message: str) -> int:
-        self.value += 1
-        return self.value - 1
-
-    def pop(self) -> int:
-        if not self.value:
-            return -1
-        self.value -= 1
-        return self.value
-
-
 def _nvtx() -> types.ModuleType:
-    """No tool is listening, so ranges are only counted."""
-    depth, ids = _Depth(), itertools.count(1)
-    starts = dict.fromkeys(("rangeStartA", "deviceRangeStart"), lambda *_: next(ids))
-    ends = dict.fromkeys(("rangeEnd", "deviceRangeEnd", "markA"), lambda *_: None)
-    return module_of("_nvtx", rangePushA=depth.push, rangePop=depth.pop, **starts, **ends)
+    nvtx = cuda.nvtx
+    return module_of(
+        "_nvtx",
+        rangePushA=nvtx.range_push,
+        rangePop=nvtx.range_pop,
+        rangeStartA=nvtx.range_start,
+        rangeEnd=nvtx.range_end,
+        markA=nvtx.mark,
+        deviceRangeStart=lambda message, stream: nvtx.range_start(message),
+        deviceRangeEnd=lambda id, stream: nvtx.range_end(id),
+    )

@@ -10,6 +10,7 @@ from gputwin._pytorch.backend import Backend
 from gputwin._pytorch.bridge import BRIDGE, caveat, unsupported
 from gputwin._pytorch.patches.patcher import Patcher
 from gputwin._runtime.allocator.blocks import PoolId
+from gputwin._runtime.graphs import new_pool_id
 from gputwin._runtime.runtime import RUNTIME
 
 
@@ -21,7 +22,7 @@ class _MemPool:
             unsupported("custom CUDA allocators")()
         self._device, session = torch.cuda.current_device(), BRIDGE.session()
         self._allocator, self._runtime = session.allocator, RUNTIME
-        self._id = 0, next(session.pool_numbers)
+        self._id = new_pool_id()
         self._allocator.create_pool(self._device, self._id, use_on_oom, no_split)
 
     def __del__(self) -> None:

@@ -56,8 +56,26 @@ class _CudaEventBase(torch.Event):  # type: ignore[misc]
         external: bool = False,
     ) -> Any:
         event = super().__new__(cls, "cuda", enable_timing=enable_timing)
-        event._timing = enable_timing
+        event._timing, event._external = enable_timing, external
         return event
+
+    def record(self, stream: Any = None) -> None:
+        stream = stream or torch.cuda.current_stream()
+        if not (self._external and _stream(stream).capture):
+            super().record(stream)
+            return
+        # An external event is recorded by each replay, and takes no part in the capture.
+        own, record = _stream(stream), super().record
+        node = lambda: record(torch.cuda.current_stream(own.device))  # noqa: E731
+        own.submit("kernel", "event", lambda to: RUNTIME.driver.launch(own.device, to, node))
+
+    def wait(self, stream: Any = None) -> None:
+        stream = stream or torch.cuda.current_stream()
+        capture, wait, device = _stream(stream).capture, super().wait, stream.device_index
+        if self._external and capture:
+            capture.before_replay.append(lambda: wait(torch.cuda.current_stream(device)))
+        else:
+            wait(stream)
 
     def elapsed_time(self, end_event: "_CudaEventBase") -> float:
         """The generic method turns subclasses away."""
@@ -65,7 +83,7 @@ class _CudaEventBase(torch.Event):  # type: ignore[misc]
 
     def _in_runtime(self) -> Event:
         if not self.event_id:
-            return Event(RUNTIME.driver, self._timing)
+            return Event(self._timing)
         return cast(Event, BRIDGE.native.event_at(self.event_id))
 
     @property
@@ -95,7 +113,6 @@ def apply(patcher: Patcher) -> None:
         ),
         setStream=_set_stream,
         sleep=lambda cycles: _current(torch.cuda.current_device()).sleep(cycles),
-        isCurrentStreamCapturing=lambda: False,
     )
 
 

@@ -1,18 +1,12 @@
 """Features that the virtual GPU does not have. Each says so, and none reaches a real driver."""
 
-from typing import Any
-
 import torch
 
 from gputwin._pytorch.bridge import unsupported
 from gputwin._pytorch.patches.patcher import Patcher
 
 _FEATURES = {
-    "CUDA graphs": (
-        "_graph_pool_handle",
-        "_cuda_getCheckpointState",
-        "_cuda_setCheckpointPoolState",
-    ),
+    "checkpoints of a memory pool": ("_cuda_getCheckpointState", "_cuda_setCheckpointPoolState"),
     "observers of out-of-memory errors": ("_cuda_attach_out_of_memory_observer",),
     "custom CUDA allocators": (
         *("_cuda_customAllocator", "_cuda_changeCurrentAllocator", "_cuda_getAllocator"),
@@ -33,10 +27,6 @@ _FEATURES = {
 }
 
 
-class _CUDAGraph:
-    __new__: Any = unsupported("CUDA graphs")
-
-
 class _AllocatorState:
     """Inductor imports this name, and uses it for CUDA graphs only."""
 
@@ -45,8 +35,7 @@ def apply(patcher: Patcher) -> None:
     patcher.provide_functions(
         tunableop_is_enabled=lambda: False, clearCublasWorkspaces=lambda: None
     )
-    patcher.provide(_CUDAGraph=_CUDAGraph, _cuda_CUDAAllocator_AllocatorState=_AllocatorState)
-    patcher.rebase(torch.cuda.graphs, "CUDAGraph", _CUDAGraph)
+    patcher.provide(_cuda_CUDAAllocator_AllocatorState=_AllocatorState)
     for feature, names in _FEATURES.items():
         patcher.provide(**{name: unsupported(feature) for name in names})
     for name, member in list(vars(torch._C).items()):

@@ -13,6 +13,7 @@ class Pool:
         self.users = 1
         self.segments = 0
         self.no_split = False
+        self.for_graphs = False
         self.use_on_oom = False
         self.small = SizeClass(self, True)
         self.large = SizeClass(self, False)
@@ -117,6 +118,7 @@ class Block:
         self.prev: Block | None = None
         self.next: Block | None = None
         self.streams: list[tuple[int, int]] | None = None  # Recorded users: device and stream.
+        self.captured_streams: list[tuple[int, int]] | None = None  # Those recorded in a capture.
         self.events = 0
         self.cached_at = 0
         self.stack: Stack | None = None  # Where it was allocated, if that was recorded.

@@ -14,7 +14,7 @@ from gputwin._runtime.allocator.device import DeviceAllocator, Route
 from gputwin._runtime.allocator.fences import StreamIds
 from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.allocator.history import History
-from gputwin._runtime.allocator.pinned import PinnedAllocator
+from gputwin._runtime.allocator.pinned import HostBlock, PinnedAllocator
 from gputwin._runtime.allocator.settings import Settings
 from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._runtime.record import DeviceLedger
@@ -30,6 +30,8 @@ class CachingAllocator:
         self.settings = settings
         self.freed: list[int] = []  # Append an address to free it.
         self.fetch_freed: Callable[[], object] | None = None  # Adds those of a native queue.
+        self.on_growth: Callable[[], object] | None = None
+        self.on_free: Callable[[int], object] | None = None  # For an `Allocation`'s, as it happens.
         self.stream_ids: StreamIds = {}
         self.history = History()
         self._driver = driver
@@ -37,8 +39,11 @@ class CachingAllocator:
         self._devices: list[DeviceAllocator | None] = [None] * driver.device_count()
         self._pinned = PinnedAllocator(driver, settings, self.stream_ids)
         self._live: dict[int, Block] = {}
+        self._emptyings = 0  # They count for devices that have not been used yet, too.
+        self._captures = 0
+        self._held: list[int] = []  # Pinned blocks that were freed in a capture.
 
-    def allocate(self, device: int, size: int, stream: int) -> int:
+    def allocate(self, device: int, size: int, stream: int, site: int = 0) -> int:
         """Memory for use on a stream of a valid device. Nothing (0) for a size of 0."""
         if size == 0:
             return 0
@@ -50,11 +55,14 @@ class CachingAllocator:
             try:
                 if self.freed:
                     self._settle()
-                block = self._device(device).allocate(size, stream)
+                block = self._device(device).allocate(size, stream, site)
                 address = block.address
                 self._live[address] = block
             finally:
                 GATE.leave()
+            growth = self.history.growth
+            if growth is not None and growth.due and self.on_growth is not None:
+                self.on_growth()
         except BaseException:
             if address:  # A postponed signal has raised, so the caller will never own the block.
                 self.freed.append(address)
@@ -65,7 +73,9 @@ class CachingAllocator:
         made: list[int] = []
         try:
             if size:
-                self._guarded(lambda: made.append(self._pinned.allocate(device, size)))
+                self._guarded(
+                    lambda: made.append(self._pinned.allocate(device, size, not self._captures))
+                )
         except BaseException:
             self.freed += made
             raise
@@ -131,7 +141,8 @@ class CachingAllocator:
         self._guarded(lambda: self._record_history(length, stacks, clear, skipped))
 
     def empty_pinned_cache(self) -> None:
-        self._guarded(self._pinned.empty_cache)
+        if not self._captures:
+            self._guarded(self._pinned.empty_cache)
 
     def pinned_stats(self) -> dict[str, Any]:
         return self._guarded(self._pinned.stats)
@@ -155,6 +166,27 @@ class CachingAllocator:
 
     def end_pool(self, device: int, id: PoolId) -> None:
         self._guarded(lambda: self._end_pool(self._device(device), id))
+
+    def begin_capture(self, device: int, id: PoolId, accepts: Callable[[int], bool]) -> None:
+        """As `begin_pool`, and nothing that waits or polls is done until `end_capture`."""
+        self._guarded(lambda: self._begin_capture(self._device(device), id, accepts))
+
+    def end_capture(self, device: int, id: PoolId) -> None:
+        self._guarded(lambda: self._end_capture(self._device(device), id))
+
+    def block_at(self, address: int) -> Block | None:
+        """The live block that begins there. Frees that are still queued do not count."""
+        return self._live.get(address)
+
+    def blocks(self) -> list[Block]:
+        return self._guarded(lambda: list(self._live.values()))
+
+    def owns_pinned(self, address: int) -> bool:
+        return self._pinned.block_at(address) is not None
+
+    def take_watermarks(self) -> dict[int, tuple[int, int]]:
+        """For each device in use: the most allocated since the last call, and what is now."""
+        return self._guarded(self._take_watermarks)
 
     def release_pool(self, device: int, id: PoolId, empty: bool = False) -> None:
         self._guarded(lambda: self._release_pool(self._device(device), id, empty))
@@ -181,11 +213,27 @@ class CachingAllocator:
                 if block is not None:
                     self._device(block.segment.device).free(block)
                     del self._live[address]
+                elif self._captures:
+                    self._held.append(address)
                 elif address in self._pinned.live:
-                    self._pinned.free(self._pinned.live[address])
+                    self._free_pinned(self._pinned.live[address])
                 done += 1
         finally:
             del freed[:done]
+
+    def _free_pinned(self, block: HostBlock) -> None:
+        GATE.hold_signals()
+        if self.history.observer is not None:
+            self.history.observer.unpinned(block.address, block.size)
+        self._pinned.free(block)
+
+    def _take_watermarks(self) -> dict[int, tuple[int, int]]:
+        marks = {}
+        for index, allocator in enumerate(self._devices):
+            if allocator is not None:
+                now = allocator.stats.allocated_bytes.all.current
+                marks[index], allocator.watermark = (allocator.watermark, now), now
+        return marks
 
     def _device(self, device: int) -> DeviceAllocator:
         allocator = self._devices[device]
@@ -195,6 +243,7 @@ class CachingAllocator:
             allocator = DeviceAllocator(
                 self._driver, device, self.settings, self.stream_ids, ledger, self.history
             )
+            allocator.stats.counts["num_sync_all_streams"] = self._emptyings
             self._devices[device] = allocator
         return allocator
 
@@ -204,10 +253,13 @@ class CachingAllocator:
             users = block.streams or []
             if user != (block.segment.device, block.segment.home.stream) and user not in users:
                 block.streams = [*users, user]
-        else:
-            self._pinned.record_stream(address, user)
+                if self._device(block.segment.device).captures:
+                    block.captured_streams = [*(block.captured_streams or []), user]
+        elif host_block := self._pinned.block_at(address):
+            host_block.streams.add(user)
 
     def _empty_cache(self) -> None:
+        self._emptyings += 1
         for allocator in self._devices:
             if allocator is not None:
                 allocator.begin_call()
@@ -248,6 +300,21 @@ class CachingAllocator:
         if len(others) == len(allocator.routes):
             raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
         allocator.routes = others
+
+    def _begin_capture(
+        self, allocator: DeviceAllocator, id: PoolId, accepts: Callable[[int], bool]
+    ) -> None:
+        self._begin_pool(allocator, id, accepts)
+        allocator.pools[id].for_graphs = True
+        allocator.captures += 1
+        self._captures += 1
+
+    def _end_capture(self, allocator: DeviceAllocator, id: PoolId) -> None:
+        self._end_pool(allocator, id)
+        allocator.captures -= 1
+        self._captures -= 1
+        self.freed += self._held
+        self._held = []
 
     def _release_pool(self, allocator: DeviceAllocator, id: PoolId, empty: bool) -> None:
         pool = allocator.pools.get(id)

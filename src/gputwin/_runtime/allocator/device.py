@@ -40,6 +40,9 @@ class DeviceAllocator:
         self.default_pool = Pool((0, 0))
         self.pools: dict[PoolId, Pool] = {}
         self.routes: list[Route] = []
+        self.captures = 0
+        self.watermark = 0  # The most allocated since somebody set this.
+        self._held: list[Block] = []  # Freed in a capture, when no event can be recorded.
         self.limit = -1  # Bytes that may be reserved, when a memory fraction is in force.
         self._fences: Fences[Block] = Fences(driver, ids)
         self._ledger = ledger
@@ -50,10 +53,11 @@ class DeviceAllocator:
     def set_fraction(self, fraction: float) -> None:
         self.limit = int(fraction * self.segments.capacity) if fraction < 1 else -1
 
-    def allocate(self, request: int, stream: int) -> Block:
-        self.begin_call()
-        if self._fences.count:
+    def allocate(self, request: int, stream: int, site: int = 0) -> Block:
+        self.begin_call(site)
+        if (self._fences.count or self._held) and not self.captures:
             GATE.hold_signals()
+            self._fence_held()
             self._fences.poll(self._pass_fence)
         size = self.settings.block_size(request)
         pool = self._pool_for(stream) if self.routes else self.default_pool
@@ -65,10 +69,10 @@ class DeviceAllocator:
         self._hand_out(block, size, request)
         return block
 
-    def begin_call(self) -> None:
+    def begin_call(self, site: int = 0) -> None:
         log = self.log
         if log.is_on():
-            log.begin_call()
+            log.begin_call(site)
             if log.journal is not None and log.journal.is_long():
                 log.turn_page(self._most_allocated, list(self.segments.by_address.values()))
 
@@ -86,13 +90,11 @@ class DeviceAllocator:
 
     def free(self, block: Block) -> None:
         """If a driver call fails, the block stays allocated, and freeing it again goes on."""
-        users = block.streams
-        while users:
-            GATE.hold_signals()
-            device, stream = users.pop()
-            self._fences.add(block, device, stream)
+        if block.streams and self.captures:
             block.events += 1
-        block.streams = None
+            self._held.append(block)
+        elif block.streams:
+            self._fence(block)
         block.allocated = False
         self._count_allocated(block, -1)
         if self.log.is_on():
@@ -101,6 +103,8 @@ class DeviceAllocator:
             self._cache(block)
 
     def empty_cache(self) -> None:
+        if self.captures:  # Giving memory back would wait for the device.
+            return
         self._wait_for(None)
         reclaim.release_pool(self.segments, self.default_pool)
         for pool in list(self.pools.values()):
@@ -115,7 +119,7 @@ class DeviceAllocator:
 
     def empty_pool(self, pool: Pool) -> None:
         """Release a pool that has lost its last user now, not at the next `empty_cache`."""
-        if not pool.users:
+        if not pool.users and not self.captures:
             self.begin_call()
             self._wait_for(pool)
             self._release_if_unused(pool)
@@ -148,7 +152,7 @@ class DeviceAllocator:
     def _obtain(self, home: FreeList, size: int, request: int) -> Block:
         """Find memory when the cache has none, by ever more drastic means."""
         settings, stats, segments = self.settings, self.stats, self.segments
-        if self.limit >= 0 and settings.gc_threshold > 0:
+        if self.limit >= 0 and settings.gc_threshold > 0 and not self.captures:
             excess = stats.reserved_bytes.all.current - int(settings.gc_threshold * self.limit)
             reclaim.collect_garbage(segments, self.default_pool.large, excess)
         wanted = settings.segment_size(size)
@@ -158,10 +162,10 @@ class DeviceAllocator:
             self._note_failure(home, size)
             raise OutOfMemoryError(oom.describe_rejection(request))
         block = self._ask_driver(home, size) or self._borrow(home, size)
-        if block is None and settings.max_split_size != UNLIMITED:  # noqa: SIM102
+        if block is None and settings.max_split_size != UNLIMITED and not self.captures:  # noqa: SIM102
             if reclaim.release_oversize(segments, home, size, settings.max_split_size):
                 block = self._ask_driver(home, size)
-        if block is None:
+        if block is None and not self.captures:
             self.empty_cache()
             stats.counts["num_alloc_retries"] += 1
             block = self._ask_driver(home, size)
@@ -229,6 +233,7 @@ class DeviceAllocator:
         if self.log.is_on():
             self.log.note_block(events.ALLOC, block)
         allocated, requested = stats.allocated_bytes.all.current, stats.requested_bytes.all.current
+        self.watermark = max(self.watermark, allocated)
         if allocated > self._most_allocated:
             self._most_allocated = self._ledger.slots[ALLOCATED] = allocated
         if requested > self._most_requested:
@@ -238,6 +243,7 @@ class DeviceAllocator:
         segment, before, after = block.segment, block.prev, block.next
         self._count_active(block, -1)
         block.active = False
+        block.streams = block.captured_streams = None
         blocks, size = 0, block.size
         if before is not None and before.is_free():
             blocks -= 1
@@ -266,6 +272,25 @@ class DeviceAllocator:
         stats.active_bytes.add(small, block.size if sign > 0 else -block.size)
         stats.requested_bytes.add(small, block.requested if sign > 0 else -block.requested)
 
+    def _fence(self, block: Block) -> None:
+        users, observer = block.streams, self.log.history.observer
+        while users:
+            GATE.hold_signals()
+            device, stream = users.pop()
+            self._fences.add(block, device, stream)
+            block.events += 1
+            if observer is not None:
+                observer.fenced(block.address, block.size, device, stream)
+
+    def _fence_held(self) -> None:
+        """A graph has joined the streams that it used, so only other uses need an event."""
+        while self._held:
+            block = self._held[0]
+            joined = block.captured_streams or []
+            block.streams = [user for user in block.streams or [] if user not in joined]
+            self._fence(block)
+            self._pass_fence(self._held.pop(0))
+
     def _pass_fence(self, block: Block) -> None:
         block.events -= 1
         if not block.events:
@@ -275,6 +300,7 @@ class DeviceAllocator:
     def _wait_for(self, pool: Pool | None) -> None:
         GATE.hold_signals()
         self.stats.counts["num_sync_all_streams"] += 1
+        self._fence_held()
         self._fences.wait(
             lambda block: pool is None or block.segment.home.owner.pool is pool, self._pass_fence
         )

@@ -1,4 +1,4 @@
-"""The one way into the allocators, which lets nothing interrupt their bookkeeping.
+"""The one way into the allocators and the checks, so that nothing interrupts their books.
 
 Three things could: another thread, a collection whose finalizers free or allocate memory, and a
 signal handler that raises. The gate holds off all of them until the caller leaves.
@@ -27,6 +27,7 @@ class Gate:
         self._acquire: Callable[[], object] = lock.acquire
         self._release: Callable[[], object] = lock.release
         self._resume_gc = False
+        self._depth = 0
         self._holding = False
         self._replaced = False
         self._raised: BaseException | None = None
@@ -44,16 +45,20 @@ class Gate:
                 self._release_signals()
                 raise
             self._acquire()
-        self._resume_gc = _gc_is_enabled()
-        if self._resume_gc:
-            _gc_disable()
+        self._depth += 1
+        if self._depth == 1:
+            self._resume_gc = _gc_is_enabled()
+            if self._resume_gc:
+                _gc_disable()
 
     def leave(self) -> None:
         """A postponed signal's exception may come from here, with the books in order."""
-        if self._resume_gc:
+        self._depth -= 1
+        outermost = not self._depth
+        if outermost and self._resume_gc:
             _gc_enable()
         self._release()
-        if self._holding:
+        if outermost and self._holding:
             self._release_signals()
 
     def __enter__(self) -> None:

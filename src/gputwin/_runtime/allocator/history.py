@@ -6,7 +6,9 @@ from typing import Any, Final
 
 from gputwin._runtime.allocator import events
 from gputwin._runtime.allocator.blocks import Block, FreeList, Segment
+from gputwin._runtime.allocator.growth import Growth
 from gputwin._runtime.allocator.journal import Journal
+from gputwin._runtime.allocator.observer import Observer
 from gputwin._runtime.allocator.stacks import Stack, Stacks
 
 _now: Final = time.time_ns
@@ -14,7 +16,7 @@ Entry = tuple[str, int, int, int, tuple[int, int], Stack | None, int, str]
 
 
 class History:
-    """The settings of `_record_memory_history`, which all devices share."""
+    """Who listens to all devices, and the settings of `_record_memory_history`."""
 
     def __init__(self) -> None:
         self.enabled = False
@@ -24,6 +26,9 @@ class History:
         self.skipped: list[str] = []
         self.metadata = ""
         self.stacks = Stacks()
+        # On a virtual GPU, these watch every allocation.
+        self.growth: Growth | None = None
+        self.observer: Observer | None = None
 
 
 class Log:
@@ -35,11 +40,12 @@ class Log:
         self._time = 0
 
     def is_on(self) -> bool:
-        return self.journal is not None or self.history.enabled
+        return self.journal is not None or self.history.enabled or self.history.growth is not None
 
-    def begin_call(self) -> None:
-        wanted = self.journal is not None or self.history.block_stacks
-        self.stack = self.history.stacks.current() if wanted else None
+    def begin_call(self, site: int) -> None:
+        history = self.history
+        wanted = self.journal is not None or history.block_stacks or history.growth is not None
+        self.stack = (history.stacks.at(site) or history.stacks.current()) if wanted else None
         self._time = _now() // 1000
 
     def note(
@@ -56,12 +62,21 @@ class Log:
 
     def note_block(self, action: int, block: Block) -> None:
         """A free is carried out after the fact, so its stack is not known."""
-        stack = block.stack if action == events.ALLOC else None
+        growth, stack = self.history.growth, block.stack
+        if growth is not None and stack is not None:
+            if action == events.ALLOC:
+                growth.gain(stack)
+            elif action != events.FREE_COMPLETED:
+                growth.lose(block, stack)
+        stack = stack if action == events.ALLOC else None
         self.note(action, block.address, block.requested, block.size, block.segment.home, stack)
 
     def note_segment(self, action: int, segment: Segment, address: int, size: int) -> None:
-        pool = events.pack_pool(segment.home.owner.pool.id)
+        pool, observer = events.pack_pool(segment.home.owner.pool.id), self.history.observer
         self.note(action, address, size, pool, segment.home, self.stack)
+        if observer is not None and action in (events.SEGMENT_FREE, events.SEGMENT_UNMAP):
+            stream = segment.home.stream if segment.page_size else None
+            observer.released(address, size, segment.device, stream)
 
     def turn_page(self, peak: int, segments: list[Segment]) -> None:
         journal = self.journal

@@ -10,7 +10,7 @@ class Allocation:
         self, allocator: CachingAllocator, device: int, size: int, stream: int | None
     ) -> None:
         """With no stream, the memory is the host's, and pinned."""
-        self._freed = allocator.freed
+        self._allocator = allocator
         self.address = 0
         if stream is None:
             self.address = allocator.allocate_pinned(device, size)
@@ -20,6 +20,11 @@ class Allocation:
     def __del__(self) -> None:
         try:
             if self.address:
-                self._freed.append(self.address)
+                on_free = self._allocator.on_free
+                try:
+                    if on_free is not None:
+                        on_free(self.address)
+                finally:
+                    self._allocator.freed.append(self.address)
         except AttributeError:  # An interrupt stopped the constructor before it began.
             pass

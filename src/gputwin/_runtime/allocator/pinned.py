@@ -50,9 +50,10 @@ class PinnedAllocator:
         self._allocating = Durations()
         self._freeing = Durations()
 
-    def allocate(self, device: int, request: int) -> int:
+    def allocate(self, device: int, request: int, may_poll: bool) -> int:
         GATE.hold_signals()
-        self._fences.poll(self._pass_fence)
+        if may_poll:
+            self._fences.poll(self._pass_fence)
         settings = self.settings
         exact = request > min(settings.pinned_max_round, settings.pinned_max_cached)
         size = request if exact else 1 << (request - 1).bit_length()
@@ -78,11 +79,12 @@ class PinnedAllocator:
         if not block.events:
             self._cache(block)
 
-    def record_stream(self, address: int, user: tuple[int, int]) -> None:
+    def block_at(self, address: int) -> HostBlock | None:
         """The address may be anywhere in a block."""
         for block in [self.live[address]] if address in self.live else list(self.live.values()):
             if block.address <= address < block.address + block.size:
-                block.streams.add(user)
+                return block
+        return None
 
     def empty_cache(self) -> None:
         GATE.hold_signals()

@@ -1,11 +1,17 @@
 """Python stacks, each kept once."""
 
+import os
 import sys
 from types import CodeType, FrameType
 from typing import Any, Final
 
+from gputwin import _system
+from gputwin._runtime.allocator.gate import COMPILED
+
 Frame = tuple[str, int, str]  # File, line and function.
 
+PACKAGE: Final = os.path.dirname(_system.__file__) + os.sep
+_HERE: Final = os.path.join(PACKAGE, "_runtime", "allocator")
 _DEEPEST: Final = 128
 _MOST_NODES: Final = 200_000
 _this_frame: Final = sys._getframe
@@ -20,6 +26,12 @@ class Stack:
         self.line = line
         self.callers: dict[int, Stack] = {}
         self.number = 0  # In the journal, once it is there.
+        self.site = 0  # Its number for the checks, once they have asked.
+        self.live = 0  # Blocks that were allocated here. The rest is `Growth`'s too.
+        self.most_live = 0
+        self.rises = 0
+        self.lap = 0
+        self.call = -1
         self._described: list[dict[str, Any]] | None = None
 
     def frames(self) -> list[Frame]:
@@ -46,16 +58,38 @@ class Stacks:
     def __init__(self) -> None:
         self._root = Stack(None, None, 0)
         self._nodes = 0
+        self._sites: dict[int, Stack] = {}
+        self._generation = 0
+
+    def here(self) -> int:
+        """A number for this thread's stack. Its upper half changes when all are forgotten."""
+        stack = self.current()
+        if not stack.site:
+            stack.site = self._generation << 32 | len(self._sites) + 1
+            self._sites[stack.site] = stack
+        return stack.site
+
+    def at(self, site: int) -> Stack | None:
+        return self._sites.get(site)
 
     def current(self) -> Stack:
         if self._nodes > _MOST_NODES:  # Generated code can make new stacks for ever.
-            self._root, self._nodes = Stack(None, None, 0), 0
+            self._root, self._nodes, self._sites = Stack(None, None, 0), 0, {}
+            self._generation += 1
         frame: FrameType | None
         try:
             frame = _this_frame()
         except ValueError:
-            frame = _caller_of_backward()
-        node, depth = self._root, 0
+            frame = None
+        while not COMPILED and frame is not None and frame.f_code.co_filename.startswith(_HERE):
+            frame = frame.f_back
+        node = self._follow(self._root, frame)
+        if node.code is None or node.code.co_filename.startswith(PACKAGE):
+            node = self._follow(node, caller_of_backward())
+        return node
+
+    def _follow(self, node: Stack, frame: FrameType | None) -> Stack:
+        depth = 0
         while frame is not None and depth < _DEEPEST:
             code = frame.f_code
             key = id(code) * 4096 + frame.f_lasti
@@ -67,7 +101,7 @@ class Stacks:
         return node
 
 
-def _caller_of_backward() -> FrameType | None:
+def caller_of_backward() -> FrameType | None:
     """Autograd's threads have no Python frames, so they borrow those of a thread that waits."""
     for frame in sys._current_frames().values():
         if frame.f_code.co_name == "_engine_run_backward":

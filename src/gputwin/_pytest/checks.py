@@ -1,0 +1,152 @@
+"""Virtual GPUs for a pytest process, and failing each test for what the checks found in it."""
+
+import collections
+import os
+import tempfile
+import warnings
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from gputwin import _system
+from gputwin._checks import findings
+from gputwin._checks.findings import Finding
+from gputwin._drivers.virtual.machine import Machine
+from gputwin._pytorch import activation
+from gputwin._runtime import record
+from gputwin._runtime.runtime import RUNTIME
+from gputwin._units import format_size, parse_size
+
+_CAVEATS = "gputwin_caveats"
+
+
+class Checks:
+    def __init__(self, config: pytest.Config, options: Any) -> None:
+        folder = tempfile.TemporaryDirectory(prefix="gputwin-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        self._folder = os.environ[record.FOLDER_VARIABLE] = folder.name
+        try:
+            _system.require_linux()
+            self._machine = Machine.from_environment(
+                options.gputwin_gpu, options.gputwin_gpus, options.gputwin_memory
+            )
+            self._ignores = findings.ignores(options.gputwin_ignore, str(config.rootpath))
+            activation.activate_lazily(self._machine)
+        except (ValueError, _system.SetupError) as error:
+            raise pytest.UsageError(f"gputwin: {error}") from None
+        RUNTIME.restart_record()
+        self._seen: dict[tuple[str, object], int] = {}
+        self._finished: set[str] = set()  # Records of processes that have ended and been read.
+        self._caveats: dict[str, None] = {}
+        self._before: dict[int, tuple[int, int]] = {}
+
+    def pytest_report_header(self) -> str:
+        return f"gputwin: {self._machine}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        _settle()
+        self._judge(strict=False)  # What came up between tests is no test's fault.
+        _marked(item)
+        try:
+            return (yield)
+        finally:
+            self._before = _watermarks()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        expected, cap = _marked(item)
+        try:
+            yield
+        except BaseException:
+            _settle()
+            self._judge(expected, strict=False)
+            raise
+        for device, (most, _) in _watermarks().items():
+            grown = most - self._before.get(device, (0, 0))[1]
+            if cap is not None and grown > cap:
+                problem = (
+                    f"{format_size(grown)} on GPU {device}, over the cap of {format_size(cap)}"
+                )
+                pytest.fail(f"the test allocated {problem}", pytrace=False)
+        _settle()
+        if missing := expected - self._judge(expected):
+            pytest.fail(f"expected a finding of kind {', '.join(sorted(missing))}", pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        yield
+        _settle()
+        self._judge()
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput[_CAVEATS] = list(self._caveats)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._caveats |= dict.fromkeys(getattr(node, "workeroutput", {}).get(_CAVEATS, []))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for caveat in self._caveats:
+            terminalreporter.write_line(f"gputwin: caveat: {caveat}")
+
+    def _judge(self, expected: frozenset[str] = frozenset(), strict: bool = True) -> set[str]:
+        """The kinds of the new findings. An unexpected error fails the test, or else warns."""
+        news, errors = self._news(), []
+        for finding, count in news.items():
+            if finding.kind in expected or any(rule.covers(finding) for rule in self._ignores):
+                continue
+            text = "\n".join(finding.describe(count))
+            if strict and finding.severity == "error":
+                errors.append(text)
+            else:
+                warnings.warn(pytest.PytestWarning(text), stacklevel=1)
+        if errors:
+            pytest.fail("\n\n".join(errors), pytrace=False)
+        return {finding.kind for finding in news}
+
+    def _news(self) -> collections.Counter[Finding]:
+        """Findings since the last call, in this process and those that it started."""
+        news: collections.Counter[Finding] = collections.Counter()
+        for name in sorted(os.listdir(self._folder)):
+            if not name.endswith(".jsonl") or name in self._finished:
+                continue
+            ended = not os.path.exists(f"/proc/{name[:-6].rpartition('-')[2]}")
+            if process := record.read_record(os.path.join(self._folder, name[:-6])):
+                self._caveats |= {text: None for text, _, _ in process.caveats}
+                for finding, count in process.findings:
+                    key = name, finding.identity()
+                    news[finding] += count - self._seen.get(key, 0)
+                    self._seen[key] = count
+            if ended:
+                self._finished.add(name)
+        return +news
+
+
+def _marked(item: pytest.Item) -> tuple[frozenset[str], int | None]:
+    settings: dict[str, Any] = {}
+    try:
+        for marker in item.iter_markers("gputwin"):
+            if marker.args or marker.kwargs.keys() - {"expect", "max_memory"}:
+                raise ValueError("it takes expect= and max_memory= only")
+            settings = {**marker.kwargs, **settings}
+        kinds, cap = settings.get("expect", ()), settings.get("max_memory")
+        kinds = kinds if isinstance(kinds, list | tuple | set) else [kinds]
+        return frozenset(map(findings.known_kind, kinds)), None if cap is None else parse_size(cap)
+    except ValueError as error:
+        problem = f"bad gputwin marker: {error}"
+    pytest.fail(problem, pytrace=False)
+
+
+def _watermarks() -> dict[int, tuple[int, int]]:
+    return RUNTIME.session().allocator.take_watermarks() if RUNTIME.initialized else {}
+
+
+def _settle() -> None:
+    """One test's work never races with the next one's."""
+    if RUNTIME.initialized:
+        session = RUNTIME.session()
+        for device in range(session.device_count):
+            session.monitor.saw_end(session.monitor.mark_device(device))

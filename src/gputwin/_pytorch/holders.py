@@ -1,0 +1,48 @@
+"""What the leak check must know of tensors: whether Python holds one, and what its graph holds."""
+
+import collections
+import sys
+from typing import Any
+
+import torch
+
+from gputwin._runtime.leaks import Leaks
+
+_MOST_NODES = 200_000
+_Base = torch._C.TensorBase
+
+
+def teach(leaks: Leaks) -> None:
+    leaks.holders |= dict.fromkeys((torch.Tensor, torch.nn.Parameter), _block_of)
+    leaks.count_reuse = _count_reuse
+
+
+def _block_of(tensor: Any) -> int:
+    """A tensor that autograd has saved keeps its Python object, though no code can name it."""
+    with torch._C.DisableTorchFunction():
+        if not tensor.is_cuda or tensor.layout != torch.strided or tensor.is_nested:
+            return 0
+        # The caller's list and loop, this argument, the count's own, and one from C++ if it shares.
+        if tensor._use_count() > 1 and sys.getrefcount(tensor) <= 5:
+            return 0
+        try:
+            return int(_Base.data_ptr(tensor) - tensor.storage_offset() * tensor.element_size())
+        except RuntimeError:  # A transform's wrapper has no storage.
+            return 0
+
+
+def _count_reuse(holders: list[Any]) -> int:
+    with torch._C.DisableTorchFunction():
+        seen = {t.grad_fn for t in holders if isinstance(t, torch.Tensor) and not t._is_view()} - {
+            None
+        }
+    stack, uses = list(seen), collections.Counter[object]()
+    while stack and len(seen) < _MOST_NODES:
+        for node, _ in stack.pop().next_functions:
+            uses[node] += 1
+            if node is not None and node not in seen:
+                seen.add(node)
+                stack.append(node)
+    # Under autocast, one cast of a weight serves all uses, so any node may stand for a leaf.
+    del uses[None]
+    return max(uses.values(), default=0)

@@ -1,0 +1,76 @@
+"""The base of `torch.cuda.CUDAGraph`."""
+
+from typing import Any
+
+import torch
+
+from gputwin import cuda
+from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
+from gputwin._pytorch.patches.patcher import Patcher
+from gputwin._runtime import graphs
+from gputwin._runtime.allocator.blocks import PoolId
+
+
+class _CUDAGraph:
+    _graph: graphs.Graph
+
+    def __new__(cls, keep_graph: bool = False) -> Any:
+        graph = super().__new__(cls)
+        graph._graph = graphs.Graph()
+        return graph
+
+    @with_torch_errors
+    def capture_begin(self, pool: PoolId | None = None, capture_error_mode: str = "global") -> None:
+        torch.cuda._lazy_init()
+        BRIDGE.session()
+        self._graph.begin(pool, capture_error_mode)
+
+    @with_torch_errors
+    def capture_end(self) -> None:
+        self._graph.end()
+
+    # From torch 2.14 on, the subclass ends a capture in steps. The first does it all here.
+    capture_end_pre = capture_end
+
+    def capture_end_post(self) -> None:
+        pass
+
+    def instantiate(self) -> None:
+        if not self._graph.handle:
+            raise RuntimeError("capture_end() must have been called before calling instantiate")
+
+    @property
+    def _has_graph_exec(self) -> bool:
+        return bool(self._graph.handle)
+
+    @with_torch_errors
+    def replay(self) -> None:
+        self._graph.replay()
+
+    @with_torch_errors
+    def reset(self) -> None:
+        self._graph.reset()
+
+    def pool(self) -> PoolId:
+        return self._graph.pool()
+
+    def pools(self) -> list[PoolId]:
+        return [self._graph.pool()]
+
+    def register_generator_state(self, generator: object) -> None:
+        """A generator is registered by its first use in the capture."""
+
+    enable_debug_mode = debug_dump = unsupported("dumping CUDA graphs")
+    raw_cuda_graph = raw_cuda_graph_exec = unsupported("raw handles of CUDA graphs")
+    get_currently_capturing_graph = _retain_pool = unsupported("conditional nodes of CUDA graphs")
+
+
+def apply(patcher: Patcher) -> None:
+    patcher.provide(_CUDAGraph=_CUDAGraph, _graph_pool_handle=graphs.new_pool_id)
+    patcher.provide_functions(isCurrentStreamCapturing=cuda.is_current_stream_capturing)
+    module = torch.cuda.graphs
+    patcher.replace(module, "_graph_pool_handle", graphs.new_pool_id)
+    patcher.replace(
+        module, "_cuda_isCurrentStreamCapturing", torch._C._cuda_isCurrentStreamCapturing
+    )
+    patcher.rebase(module, "CUDAGraph", _CUDAGraph)

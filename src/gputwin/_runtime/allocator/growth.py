@@ -1,0 +1,72 @@
+"""Noticing stacks that hold more blocks after each turn of a loop. Others judge what that means."""
+
+import re
+from typing import Final
+
+from gputwin._runtime.allocator.blocks import Block
+from gputwin._runtime.allocator.stacks import Stack, caller_of_backward
+
+RISES: Final = 16  # A stack is looked at after so many, and again after four times as many.
+_NEVER: Final = -(1 << 60)
+_CALL: Final = re.compile(r"torch/(nn/modules|optim|autograd)/")
+_SETS_UP: Final = "__init__", "_apply", "load_state_dict"
+
+
+class Growth:
+    """The layers of a model share a stack, so rises count once for each call from outside it."""
+
+    def __init__(self) -> None:
+        self.due: list[Stack] = []
+        self._rising: list[Stack] = []
+        self._calls: dict[str, int] = {}
+        self._lap = 0
+        self._opener: Stack | None = None
+        self._suspects: dict[int, tuple[memoryview, list[Stack]]] = {}
+
+    def gain(self, stack: Stack) -> None:
+        if stack.call < 0:
+            self._classify(stack)
+        opener = self._opener
+        if opener is None or opener is stack or opener.call != stack.call:
+            self._lap, self._opener = self._lap + 1, stack
+        stack.live += 1
+        if stack.live > stack.most_live:
+            stack.most_live = stack.live
+            if stack.lap != self._lap:
+                stack.lap = self._lap
+                self._rise(stack)
+
+    def lose(self, block: Block, stack: Stack) -> None:
+        stack.live -= 1
+        if self._suspects and block.address in self._suspects:
+            count, stacks = self._suspects.pop(block.address)
+            if count[0] and caller_of_backward() is not None:  # So the graph had a use.
+                count[0] = 0
+                for innocent in stacks:
+                    innocent.rises = _NEVER
+
+    def suspect(self, addresses: list[int], count: memoryview, stacks: list[Stack]) -> None:
+        """Withdraw a finding, by its count, if a backward pass frees one of these blocks."""
+        for address in addresses:
+            self._suspects[address] = count, stacks
+
+    def _rise(self, stack: Stack) -> None:
+        stack.rises += 1
+        if stack.rises == RISES - 2:
+            self._rising = [*self._rising[-1000:], stack]
+        turns = stack.rises // RISES
+        if stack.rises % RISES == 0 and turns in (1, 4, 16, 64, 256, 1024):
+            # Its neighbours in the loop are about to follow, and one look serves them all.
+            self.due = [other for other in self._rising if abs(other.rises - stack.rises) <= 2]
+            for other in self.due:
+                other.rises = stack.rises
+
+    def _classify(self, stack: Stack) -> None:
+        frames = stack.frames()
+        inside = [n for n, frame in enumerate(frames) if _CALL.search(frame[0])]
+        outer = repr(frames[inside[-1] + 1 :] if inside else frames)
+        if len(self._calls) > 100_000:
+            self._calls.clear()
+        stack.call = self._calls.setdefault(outer, len(self._calls))
+        if any([frames[n][2] in _SETS_UP or "/optim/" in frames[n][0] for n in inside]):  # noqa: C419
+            stack.rises = _NEVER

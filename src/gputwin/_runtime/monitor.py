@@ -1,0 +1,247 @@
+"""Feeding the checks with all that streams do. Streams are named by their keys.
+
+Only a virtual GPU is checked: on a real one, other libraries launch and wait unseen.
+"""
+
+from collections.abc import Callable, Iterable
+
+from gputwin._checks.history import Access, History, Life
+from gputwin._checks.order import Clock, join
+from gputwin._checks.regions import Region
+from gputwin._runtime.allocator.caching import CachingAllocator
+from gputwin._runtime.allocator.gate import GATE
+from gputwin._runtime.probe import FREE, NoProbe, Probe
+from gputwin._runtime.reporter import Reporter
+from gputwin._runtime.transit import Transit
+
+_DEVICES = 64
+
+
+def stream_key(device: int, id: int) -> int:
+    return id * _DEVICES + device
+
+
+class Recording:
+    """What a captured graph does. Its streams are checked against each other as it is captured."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.uses: dict[object, Access] = {}
+        self.inputs: dict[Life, Access] = {}  # Memory that the program must keep alive for it.
+        self.host_uses: list[Access] = []
+
+
+class Monitor:
+    def __init__(self, allocator: CachingAllocator, reporter: Reporter, enabled: bool) -> None:
+        self.probe: Probe = NoProbe()
+        self.history = History()
+        self.enabled = enabled
+        self.reporter = reporter
+        self.guards: dict[int, Callable[[Access], None]] = {}  # Told of each use of a base.
+        self._allocator = allocator
+        self._here = allocator.history.stacks.here
+        self._transit = Transit(reporter, self._here, lambda ranges: self.probe.watch_host(ranges))
+        self._recordings: dict[int, Recording] = {}
+        self._lives: dict[int, Life] = {}
+        self._blocking: set[int] = set()
+        if enabled:
+            allocator.history.observer, allocator.on_free = self, self._note_free
+
+    def connect(self, probe: Probe) -> None:
+        probe.advance(self.probe.advance(0))
+        self.probe = probe
+        if any(stream >= _DEVICES for stream in self.reporter.stream_names):
+            probe.watch_frees()
+
+    def name_stream(self, stream: int, name: str = "") -> None:
+        """Side streams are numbered in the order in which the program made them."""
+        names, device = self.reporter.stream_names, stream % _DEVICES
+        number = sum(key >= _DEVICES and key % _DEVICES == device for key in names) + 1
+        name = name or f"stream {number if stream >= _DEVICES else 0}"
+        names[stream] = f"{name} of GPU {device}" if device else name
+        if stream:
+            self.probe.watch_frees()
+
+    def make_blocking(self, stream: int) -> None:
+        """Such a stream and the default one wait for each other."""
+        self.drain()
+        self._blocking.add(stream)
+        self.probe.set_quiet(-1)
+
+    # Accesses
+
+    def drain(self) -> None:
+        with GATE:
+            latest = None
+            for serial, stream, site, use, parts in self.probe.take():
+                if use == FREE:
+                    self._end_life(parts[0], site)
+                else:
+                    self._add(stream, serial, site, bool(use), Region(*parts))
+                    latest = stream
+            if latest is not None:
+                self._choose_quiet(latest)
+
+    def launch(self, stream: int, reads: Iterable[Region], writes: Iterable[Region]) -> None:
+        if self.enabled:
+            with GATE:
+                self.drain()
+                serial, site = self.probe.advance(1), self._here()
+                for write, regions in (False, reads), (True, writes):
+                    for region in regions:
+                        if region.run:
+                            self._add(stream, serial, site, write, region)
+                self._choose_quiet(stream)
+
+    def copy_pinned(self, stream: int, region: Region, download: bool) -> None:
+        """The host's end of a copy whose other end has just been launched."""
+        if self.enabled:
+            with GATE:
+                access = Access(stream, self.probe.advance(0), self._here(), download, region, None)
+                if stream in self._recordings:
+                    self._recordings[stream].host_uses.append(access)
+                else:
+                    self._use_pinned(access)
+
+    def touch_pinned(self, region: Region, write: bool) -> None:
+        if self._transit.copies:
+            with GATE:
+                self._transit.touch(region, write)
+
+    def pay_attention(self) -> None:
+        """Make every access come at once, for a new guard."""
+        self.drain()
+        self.probe.set_quiet(-1)
+
+    # Order
+
+    def mark(self, stream: int) -> Clock:
+        with GATE:
+            now = self.probe.advance(0)
+            self._take_turn(stream, now)
+            return self._history_of(stream).order.mark(stream, now)
+
+    def wait(self, stream: int, clock: Clock) -> None:
+        with GATE:
+            self._history_of(stream).order.wait(stream, clock)
+
+    def saw_end(self, clock: Clock) -> None:
+        """The host knows that this work has ended."""
+        with GATE:
+            order = self.history.order
+            join(order.host, clock)
+            if self._transit.copies:
+                self._transit.end(lambda copy: order.has_ended(copy.stream, copy.serial))
+
+    def mark_device(self, device: int) -> Clock:
+        clock: Clock = {}
+        for stream in list(self.reporter.stream_names):
+            if stream % _DEVICES == device:
+                join(clock, self.mark(stream))
+        return clock
+
+    # Graphs
+
+    def set_recording(self, streams: list[int], recording: Recording | None) -> None:
+        with GATE:
+            self.drain()
+            for stream in streams:
+                if recording:
+                    self._recordings[stream] = recording
+                else:
+                    del self._recordings[stream]
+            self.probe.set_quiet(-1)
+            self.probe.set_capturing(list(self._recordings))
+
+    def replay(self, stream: int, recording: Recording) -> None:
+        """To the streams around it, a graph is one kernel."""
+        if not self.enabled:
+            return
+        with GATE:
+            self.drain()
+            serial, site = self.probe.advance(1), self._here()
+            self._take_turn(stream, serial - 1)
+            for life, use in recording.inputs.items():
+                if life.freed:
+                    self.reporter.stale_input(use, life.site, site)
+            for use in recording.uses.values():
+                if not (use.life in recording.inputs and use.life.freed):
+                    self._check(
+                        self.history, Access(stream, serial, site, use.write, use.region, None)
+                    )
+            for use in recording.host_uses:
+                self._use_pinned(Access(stream, serial, site, use.write, use.region, None))
+            self._choose_quiet(stream)
+
+    # The allocator's `Observer`
+
+    def fenced(self, address: int, size: int, device: int, stream: int) -> None:
+        self.drain()
+        self.history.forget(address, size, self.mark(self._key_of(device, stream)))
+
+    def released(self, address: int, size: int, device: int, stream: int | None) -> None:
+        if stream is None:
+            self.saw_end(self.mark_device(device))
+        else:
+            self.drain()
+            self.saw_end(self.mark(self._key_of(device, stream)))
+        self.history.forget(address, size)
+
+    def unpinned(self, address: int, size: int) -> None:
+        self.history.forget(address, size)
+        self._transit.end(lambda copy: address <= copy.region.address < address + size)
+
+    def _key_of(self, device: int, handle: int) -> int:
+        return stream_key(device, self._allocator.stream_ids.get((device, handle), handle))
+
+    def _history_of(self, stream: int) -> History:
+        recording = self._recordings.get(stream)
+        return recording.history if recording else self.history
+
+    def _add(self, stream: int, serial: int, site: int, write: bool, region: Region) -> None:
+        life = self._lives.get(region.base) or self._lives.setdefault(region.base, Life())
+        access, recording = (
+            Access(stream, serial, site, write, region, life),
+            self._recordings.get(stream),
+        )
+        if region.base in self.guards:
+            self.guards[region.base](access)
+        if recording is None:
+            self._take_turn(stream, serial - 1)
+            self._check(self.history, access)
+            return
+        self._check(recording.history, access)
+        recording.uses.setdefault((region.address, region.run, *region.repeats, write), access)
+        block = self._allocator.block_at(region.base)
+        if block and not block.segment.home.owner.pool.for_graphs:
+            recording.inputs.setdefault(life, access)
+
+    def _check(self, history: History, access: Access) -> None:
+        if rival := history.add(access):
+            for stream in rival.stream, access.stream:
+                if stream not in self.reporter.stream_names:
+                    self.name_stream(stream)
+            self.reporter.race(rival, access)
+
+    def _use_pinned(self, access: Access) -> None:
+        self._check(self.history, access)
+        self._transit.begin(access, self._allocator.owns_pinned(access.region.base))
+
+    def _take_turn(self, stream: int, now: int) -> None:
+        if self._blocking:
+            order, default = self.history.order, stream % _DEVICES
+            own = [other for other in self._blocking if other % _DEVICES == default]
+            for other in own if stream == default else [default] if stream in own else []:
+                order.wait(stream, order.mark(other, now))
+
+    def _choose_quiet(self, stream: int) -> None:
+        special = self._blocking or self.guards or stream in self._recordings
+        self.probe.set_quiet(stream if not special and self.history.order.leads(stream) else -1)
+
+    def _note_free(self, address: int) -> None:
+        if address in self._lives:
+            self._end_life(address, self._here())
+
+    def _end_life(self, address: int, site: int) -> None:
+        if life := self._lives.pop(address, None):
+            life.freed, life.site = True, site

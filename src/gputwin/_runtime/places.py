@@ -1,0 +1,22 @@
+"""Which frame of a stack is worth showing: the innermost of the user's own code."""
+
+import re
+
+from gputwin._runtime.allocator.stacks import PACKAGE, Frame
+
+_FRAMEWORK = re.compile(
+    rf"(^|/)(torch|gputwin/(_\w+|cuda|multiprocessing))/|^{re.escape(PACKAGE)}|^<frozen "
+    r"|^<eval_with_key"
+)
+_LIBRARY = re.compile(r"(site|dist)-packages/|/[lL]ib/python3[.\d]*/|/Lib/")
+
+
+def python_frames(frames: list[Frame]) -> list[Frame]:
+    """A snapshot from a GPU has C++ frames too."""
+    return [f for f in frames if f[0].endswith((".py", ".ipynb", ">")) and "::" not in f[2]]
+
+
+def users_frame(frames: list[Frame]) -> Frame | None:
+    outside = [frame for frame in frames if not _FRAMEWORK.search(frame[0])]
+    users = [frame for frame in outside if not _LIBRARY.search(frame[0])]
+    return next(iter(python_frames(users) or outside or frames), None)

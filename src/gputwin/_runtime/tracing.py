@@ -1,0 +1,76 @@
+"""The timeline of kernels, copies, waits and ranges. Its times are the host's."""
+
+import itertools
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+now = time.monotonic_ns
+
+
+class Span(NamedTuple):
+    kind: str  # "kernel", "copy", "graph", "wait", "range" or "mark".
+    name: str
+    device: int  # -1 for the host.
+    track: str  # A stream's name, or a thread's.
+    start: int
+    end: int
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.sinks: list[Callable[[Span], None]] = []
+        self.on_change: Callable[[bool], None] = lambda on: None
+        self._threads = threading.local()
+        self._open: dict[int, tuple[str, int]] = {}
+        self._ids = itertools.count(1)
+
+    def attach(self, sink: Callable[[Span], None]) -> None:
+        self.sinks = [*self.sinks, sink]
+        self.on_change(True)
+
+    def detach(self, sink: Callable[[Span], None]) -> None:
+        self.sinks = [other for other in self.sinks if other != sink]
+        self.on_change(bool(self.sinks))
+
+    def write_to(self, path: str) -> None:
+        """Each span is written at once, since the process may be killed."""
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+        def write(span: Span) -> None:
+            os.write(descriptor, json.dumps(span).encode() + b"\n")
+
+        self.attach(write)
+
+    def add(self, span: Span) -> None:
+        for sink in self.sinks:
+            sink(span)
+
+    def on_host(self, kind: str, name: str, start: int) -> None:
+        if self.sinks:
+            self.add(Span(kind, name, -1, threading.current_thread().name, start, now()))
+
+    def start_range(self, name: str) -> int:
+        id = next(self._ids)
+        self._open[id] = name, now()
+        return id
+
+    def end_range(self, id: int) -> None:
+        if begun := self._open.pop(id, None):
+            self.on_host("range", *begun)
+
+    def push_range(self, name: str) -> int:
+        """Ranges nest in each thread. This and `pop_range` return the depth, or -1."""
+        stack: list[int] = vars(self._threads).setdefault("ranges", [])
+        stack.append(self.start_range(name))
+        return len(stack) - 1
+
+    def pop_range(self) -> int:
+        stack: list[int] = vars(self._threads).get("ranges", [])
+        if not stack:
+            return -1
+        self.end_range(stack.pop())
+        return len(stack)

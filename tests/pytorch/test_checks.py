@@ -1,0 +1,179 @@
+import collections
+import gc
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from gputwin import cuda
+
+
+def test_work_from_before_a_stream_existed_is_remembered(found):
+    x = torch.ones(4, device="cuda")
+    for _ in range(2000):
+        torch.zeros(3, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x.sum()
+    assert found() == [("stream-race", 'x = torch.ones(4, device="cuda")', "x.sum()")]
+
+
+@pytest.mark.parametrize("careful", [False, True])
+def test_an_offloader_needs_record_stream(careful, found):
+    side, saved = torch.cuda.Stream(), torch.empty(256, pin_memory=True)
+    activation = torch.ones(256, device="cuda")
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        saved.copy_(activation, non_blocking=True)
+    if careful:
+        activation.record_stream(side)
+    del activation
+    torch.full((256,), -1.0, device="cuda")
+    lines = "saved.copy_(activation, non_blocking=True)", "del activation"
+    assert [f[:3] for f in found()] == ([] if careful else [("use-after-free", *lines)])
+
+
+def test_a_correct_prefetcher_and_training_loop_are_silent():
+    model, side = nn.Linear(8, 8).cuda(), torch.cuda.Stream()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(30):
+        with torch.cuda.stream(side):
+            batch = torch.ones(4, 8).pin_memory().cuda(non_blocking=True).mul_(2)
+        torch.cuda.current_stream().wait_stream(side)
+        batch.record_stream(torch.cuda.current_stream())
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert optimizer.state[model.bias]["step"] == 30
+
+
+def test_autograds_own_streams_are_ordered_but_its_callers_must_be(found):
+    x, side = torch.ones(4, device="cuda", requires_grad=True), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        loss = (x * 2).sum()
+        loss.backward()
+        x.grad + 1
+    assert not found()
+    x.grad + 2
+    assert found() == [("stream-race", "loss.backward()", "x.grad + 2")]
+
+
+def test_a_copy_between_devices_orders_their_current_streams_only(found):
+    x = torch.ones(4, device="cuda:0").to("cuda:1")
+    x + 1
+    assert not found()
+    with torch.cuda.stream(torch.cuda.Stream(1)):
+        x + 2
+    assert [finding[2] for finding in found()] == ["x + 2"]
+
+
+def test_another_threads_stream_races_too(found):
+    x = torch.ones(4, device="cuda")
+
+    def work():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x.zero_()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert [finding[2] for finding in found()] == ["x.zero_()"]
+
+
+def test_reading_a_value_waits_for_its_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones((), device="cuda")
+        x.item()
+    assert x.add_(1) == 2
+
+
+READS = "host + 1", "host[0].item()", "host.tolist()", "host.numpy()", "host.clone()"
+LOOKS = "host[1:].view(-1).shape", "host.is_pinned()", "torch.empty_like(host)", "host.detach()"
+
+
+@pytest.mark.parametrize("code", READS + LOOKS)
+def test_the_host_must_not_read_a_download_in_flight(code, found):
+    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+    eval(code)
+    assert [finding[0] for finding in found()] == ["unsynced-host-access"] * (code in READS)
+    torch.cuda.synchronize()
+    assert host.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["host[:4].zero_()", "host.numpy().fill(0)", "array.fill(0)", "host.sum()", "host[4:].zero_()"],
+)
+def test_the_host_may_read_an_upload_in_flight_but_not_refill_it(code, found):
+    host = torch.ones(8).pin_memory()
+    array = host.numpy()
+    host[:4].cuda(non_blocking=True)
+    eval(code)
+    torch.cuda.synchronize()
+    array.fill(5)
+    harmless = code in ("host.sum()", "host[4:].zero_()")
+    assert [finding[0] for finding in found()] == ["unsynced-host-access"] * (not harmless)
+
+
+def test_pageable_memory_is_the_hosts_again_at_once():
+    host = torch.ones(4)
+    x = host.cuda(non_blocking=True)
+    host.zero_()
+    assert x.tolist() == [1] * 4
+
+
+def test_the_standalone_api_is_checked(found):
+    side, values = cuda.Stream(), cuda.FloatStorage(4).fill_(1)
+    with cuda.stream(side):
+        cuda.launch(sum, values, reads=[values])
+    del values
+    cuda.FloatStorage(4).fill_(2)
+    (race, reuse) = found()
+    assert race[0] == "stream-race"
+    assert reuse[0] == "use-after-free" and reuse[2:] == (
+        "del values",
+        "cuda.FloatStorage(4).fill_(2)",
+    )
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).cuda()
+
+
+def batch():
+    return torch.ones(4, 8, device="cuda")
+
+
+def test_outputs_kept_with_their_graphs_are_a_leak(found):
+    model, x = network(), batch()
+    outputs = [model(x) for _ in range(40)]
+    assert [finding[0] for finding in found()] == ["memory-growth"] and len(outputs) == 40
+
+
+def test_garbage_in_cycles_is_a_leak(found):
+    gc.disable()
+    try:
+        for _ in range(40):
+            node = {"tensor": batch()}
+            node["self"] = node
+    finally:
+        gc.enable()
+    assert found() == [("memory-growth", 'return torch.ones(4, 8, device="cuda")')]
+
+
+def test_a_graph_that_a_backward_pass_uses_is_no_leak():
+    model, total = network(), 0
+    for _ in range(40):
+        total += model(batch()).sum()
+    total.backward()
+    assert model[2].bias.grad[0] == 160
+
+
+def test_caches_buffers_and_deep_models_are_no_leak():
+    model, cache, buffer = network(), [], collections.deque(maxlen=50)
+    for _ in range(80):
+        buffer.append((batch(), model(batch()).detach()))
+        cache.append(model(batch()).detach())
+    deep = nn.Sequential(*(network() for _ in range(40)))
+    assert deep(batch()).requires_grad and len(cache) == 80
