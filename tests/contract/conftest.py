@@ -4,6 +4,7 @@ import gc
 import os
 
 import pytest
+from contract.receiver import Receiver
 
 from gputwin import cuda
 from gputwin._runtime.runtime import RUNTIME
@@ -44,3 +45,11 @@ def two_devices():
 @pytest.fixture(params=["False", "True"], ids=["segments", "expandable"])
 def either_memory(request, session):
     RUNTIME.configure_allocator(f"expandable_segments:{request.param}")
+
+
+@pytest.fixture
+def receiver(driver, monkeypatch):
+    monkeypatch.setenv("GPUTWIN_DRIVER", driver.name)
+    receiver = Receiver()
+    yield receiver
+    receiver.kill()

@@ -10,6 +10,7 @@
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -27,8 +28,8 @@ typedef uint64_t Address;
 #define DEVICE_BIT (1ull << 56)
 #define HOST(address) ((char *)((address) & ~DEVICE_BIT))
 
-typedef enum { UNUSED, MEMORY, RESERVED, MAPPED, PINNED, BORROWED } Kind;
-typedef struct { Kind kind; int device, access; Address start; size_t size; } Range;
+typedef enum { UNUSED, MEMORY, RESERVED, MAPPED, OPENED, PINNED, BORROWED } Kind;
+typedef struct { Kind kind; int device, access; Address start; size_t size; int file; } Range;
 typedef struct Stream Stream;
 typedef struct Work {
   struct Work *next;
@@ -287,7 +288,7 @@ static Range *range_at(Address address, int reservation) {
 static Address add_range(Kind kind, int device, Address start, size_t size) {
   Range *r = ranges;
   while (r->kind) r++;
-  *r = (Range){kind, device, kind == MEMORY ? 1 << device : 0, start, size};
+  *r = (Range){kind, device, kind == MEMORY || kind == OPENED ? 1 << device : 0, start, size};
   return start;
 }
 static Address new_addresses(size_t size) {
@@ -298,7 +299,9 @@ static int drop_range(Address start, Kind kind, size_t size) {
   Range *r = range_at(start, kind == RESERVED);
   REQUIRE(r && r->kind == kind && r->start == start && (!size || size == r->size) && !needed(r), INVALID_VALUE);
   if (kind == MEMORY || kind == MAPPED) contexts[r->device].used -= r->size;
-  if (kind != BORROWED) madvise(HOST(start), r->size, MADV_DONTNEED);
+  if (r->file) close(r->file);
+  if (r->file || kind == OPENED) munmap(HOST(start), r->size);
+  else if (kind != BORROWED) madvise(HOST(start), r->size, MADV_DONTNEED);
   r->kind = UNUSED;
   return OK;
 }
@@ -364,6 +367,47 @@ int cuMemSetAccess(Address start, size_t size, const int (*grants)[3], size_t co
   return OK;
 }
 int cuMemUnmap(Address start, size_t size) { IN_CONTEXT; return drop_range(start, MAPPED, size); }
+
+/* Sharing. Work cannot wait across processes here, so a shared event runs what comes before it. */
+
+typedef struct { int pid, file; Address start; size_t size; char rest[40]; } Handle;
+int cuIpcGetMemHandle(Handle *out, Address start) {
+  IN_CONTEXT;
+  Range *r = range_at(start, 0);
+  REQUIRE(r && r->kind == MEMORY && r->start == start && r->device == here, INVALID_VALUE);
+  if (!r->file) {
+    r->file = memfd_create("double", MFD_CLOEXEC);
+    REQUIRE(write(r->file, HOST(start), r->size) == r->size, OUT_OF_MEMORY);
+    mmap(HOST(start), r->size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, r->file, 0);
+  }
+  *out = (Handle){getpid(), r->file, start, r->size};
+  return OK;
+}
+int cuIpcOpenMemHandle(Address *out, Handle handle, unsigned flags) {
+  IN_CONTEXT;
+  REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);
+  char path[64];
+  snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.file);
+  int file = open(path, O_RDWR);
+  REQUIRE(flags == 1 && file >= 0, INVALID_HANDLE);
+  Address start = (Address)mmap(NULL, handle.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  *out = add_range(OPENED, here, start | DEVICE_BIT, handle.size);
+  return OK;
+}
+int cuIpcCloseMemHandle(Address start) { IN_CONTEXT; return drop_range(start, OPENED, 0); }
+int cuIpcGetEventHandle(Handle *out, Event *e) {
+  IN_CONTEXT; EVENT(e);
+  REQUIRE((e->flags & 6) == 6, INVALID_HANDLE);
+  run_to(e->mark, 1);
+  *out = (Handle){getpid()};
+  return OK;
+}
+int cuIpcOpenEventHandle(Event **out, Handle handle) {
+  REQUIRE(handle.pid && handle.pid != getpid(), INVALID_CONTEXT);
+  return cuEventCreate(out, 6);
+}
+
 int cuMemHostAlloc(Address *out, size_t size, unsigned flags) {
   IN_CONTEXT; NOT_CAPTURING;
   REQUIRE(size && flags & 1, INVALID_VALUE);

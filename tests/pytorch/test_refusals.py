@@ -216,7 +216,7 @@ def test_float8_products_need_a_recent_card(capability):
 @pytest.mark.parametrize(
     "code",
     [
-        "torch.cuda.CUDAGraph()",
+        "torch.cuda.CUDAGraph().enable_debug_mode()",
         "torch.cuda.jiterator._create_jit_fn('template <typename T> T f(T x) { return x; }')(x)",
         "torch.quantize_per_tensor(x, 1.0, 0, torch.qint8)",
         "torch.cuda.temperature()",

@@ -59,7 +59,7 @@ def test_running_out_of_memory_going_backward_can_be_retried(empty_device):
     assert torch.cuda.memory_allocated() == empty_device
 
 
-def test_finalizers_may_free_and_allocate_at_any_collection(empty_device):
+def test_finalizers_may_free_and_allocate_at_any_collection(empty_device, found):
     class Cycle:
         def __init__(self, size):
             self.itself, self.tensor = self, torch.empty(size, device="cuda")
@@ -79,6 +79,7 @@ def test_finalizers_may_free_and_allocate_at_any_collection(empty_device):
         gc.set_threshold(*thresholds)
     gc.collect()
     assert gc.isenabled() and torch.cuda.memory_allocated() == empty_device
+    assert {finding[0] for finding in found()} <= {"memory-growth"}
 
 
 def test_threads_allocate_and_free_each_others_tensors(empty_device):
@@ -90,6 +91,7 @@ def test_threads_allocate_and_free_each_others_tensors(empty_device):
             with torch.cuda.stream(side if step % 2 else None):
                 handed.put((number, torch.full((1 + step * 997,), float(number), device="cuda")))
             value, tensor = handed.get()
+            torch.cuda.synchronize()
             tensor.record_stream(side)
             sums.append(bool((tensor == value).all()))
             if step % 50 == 0:

@@ -115,9 +115,11 @@ def test_each_backward_function_runs_on_its_forward_stream():
 
     x = torch.ones(2, device="cuda", requires_grad=True)
     y = x * 1
+    side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        y = Note.apply(y)
-    y.sum().backward()
+        z = Note.apply(y)
+    torch.cuda.current_stream().wait_stream(side)
+    z.sum().backward()
     assert seen == [side] and x.grad is not None
     assert not torch.cuda.current_stream().query(), "the caller's stream must wait for the side's"
 

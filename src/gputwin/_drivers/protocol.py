@@ -249,7 +249,9 @@ class Driver(Protocol):
     def launch(self, device: int, stream: int, kernel: Callable[[], object]) -> None:
         """Run a host function as a kernel. Only a virtual GPU can."""
 
-    def event_create(self, device: int, timing: bool, blocking: bool) -> int: ...
+    def event_create(
+        self, device: int, timing: bool, blocking: bool, shared: bool = False
+    ) -> int: ...
 
     def event_destroy(self, device: int, event: int) -> None: ...
 
@@ -261,6 +263,20 @@ class Driver(Protocol):
 
     def event_elapsed(self, device: int, start: int, end: int) -> float:
         """Milliseconds."""
+
+    # Sharing. A handle opens in other processes only, and only while its maker lives.
+
+    def mem_export(self, device: int, address: int, size: int, mapped: bool) -> bytes:
+        """A handle for all that one `mem_alloc` gave, or for some `mapped` pages."""
+
+    def mem_open(self, device: int, handle: bytes) -> int: ...
+
+    def mem_close(self, device: int, address: int) -> None: ...
+
+    def event_export(self, device: int, event: int) -> bytes:
+        """The event must have been made `shared`."""
+
+    def event_open(self, device: int, handle: bytes) -> int: ...
 
     # Graphs. Allocating memory is allowed during a capture, whatever its mode.
 

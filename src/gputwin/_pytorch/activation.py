@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gputwin._drivers.virtual.machine import Machine
 
 NO_TORCH = "PyTorch is not installed in this Python: pip install 'torch>=2.13,<2.15'"
+MACHINE_VARIABLE = "GPUTWIN_MACHINE"  # Processes with the same value share their GPUs.
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _installed = False
 
@@ -22,7 +23,8 @@ def child_environment(machine: "Machine") -> dict[str, str]:
     paths = [_STARTUP, *(path for path in paths if path != _STARTUP)]
     # Transformers would otherwise download compiled CUDA kernels, which cannot run here.
     hub_kernels = {"USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "0")}
-    return machine.environment() | hub_kernels | {"PYTHONPATH": os.pathsep.join(paths)}
+    identity = {MACHINE_VARIABLE: os.environ.get(MACHINE_VARIABLE) or os.urandom(8).hex()}
+    return machine.environment() | hub_kernels | identity | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def activate(

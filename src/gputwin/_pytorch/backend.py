@@ -180,6 +180,11 @@ class Backend:
     def reset_pinned_accumulated(self) -> None:
         BRIDGE.session().allocator.reset_pinned_accumulated()
 
+    def split_group(self, *arguments: Any) -> object:
+        from gputwin._pytorch.nccl import group
+
+        return group.split(*arguments)
+
     # Operators
 
     def check_devices(self, name: str, key: str, arguments: tuple[Any, ...]) -> None:

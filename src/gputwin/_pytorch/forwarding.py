@@ -1,4 +1,4 @@
-"""Names of `gputwin.cuda` that are PyTorch's own."""
+"""The public names that need PyTorch."""
 
 import importlib
 import importlib.util
@@ -17,3 +17,9 @@ def lookup(module: str, name: str) -> Any:
     if RUNTIME.driver.name == "virtual":  # Without a GPU, torch would turn autocast off.
         activation.activate(None, None, None, None)
     return getattr(importlib.import_module(f"torch.cuda.{module}"), name)
+
+
+def reductions() -> Any:
+    if importlib.util.find_spec("torch") is None:
+        raise SetupError(f"Sharing a tensor needs PyTorch. {activation.NO_TORCH}")
+    return importlib.import_module("gputwin._pytorch.reductions")

@@ -39,6 +39,9 @@ _HIDDEN = "ldexp.Tensor", "ldexp.out", "ldexp_"
 # Whether these wait for the device depends on their arguments, or on a kernel that they call.
 _NEED_NOT_WAIT = "index.", "_ctc_loss", "linalg_lstsq", "repeat_interleave."
 
+# These only pass their tensors on to a process group.
+_COLLECTIVES = "c10d::", "_c10d_functional", "_dtensor::"
+
 
 def register(entries: list[Entry]) -> None:
     missing = json.loads(Path(__file__).with_name("missing_dtypes.json").read_bytes())
@@ -53,10 +56,8 @@ def register(entries: list[Entry]) -> None:
     listed = {(f"aten::{entry.name}", key) for entry in entries for key in entry.keys}
     for key in KEYS:
         for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
-            if (
-                name,
-                key,
-            ) not in listed and f"{name.replace('::', '/')}/{key}" not in torch.library._impls:
+            in_python = f"{name.replace('::', '/')}/{key}" in torch.library._impls
+            if (name, key) not in listed and not in_python and not name.startswith(_COLLECTIVES):
                 specs.append(_unlisted(name, key))
     BRIDGE.native.register_operators(specs)
     BRIDGE.native.register_primitives()
@@ -125,8 +126,8 @@ def _other(entry: Entry, key: str) -> Any:
 
 def _unlisted(name: str, key: str) -> Any:
     """A compiled CUDA kernel from outside the main list. It must never run."""
-    if name.startswith(("c10d", "_c10d", "symm_mem")):
-        return _refusal(name, key, "collectives on CUDA tensors")
+    if name.startswith("symm_mem"):
+        return _refusal(name, key, "symmetric memory")
     if key == "QuantizedCUDA" or not _has_kernel(name, key.replace("CUDA", "CPU")):
         return _refusal(name, key, f"the compiled CUDA kernel of {name}")
     return _on_host(name, key)

@@ -46,10 +46,27 @@ def _body(report: Report, evidence: Evidence) -> Iterator[str]:
             device.index in mapped,
             _MOST_FAILURES // len(used) + 1,
         )
+    if len(report.processes) > 1:
+        yield from _processes(report)
     findings = ["\n".join(map(escape, wording.finding(found))) for found in report.findings]
     caveats = "".join(f"<li>{escape(caveat)}</li>" for caveat in report.caveats)
     yield "<h2>Findings</h2>" + ("".join(f"<pre>{text}</pre>" for text in findings) or _NONE)
     yield "<h2>Caveats</h2>" + (f"<ul>{caveats}</ul>" if caveats else _NONE)
+
+
+def _processes(report: Report) -> Iterator[str]:
+    yield (
+        "<h2>Processes</h2><table><tr><th>Process</th><th>GPU</th><th>Peak allocated</th><th>Peak "
+        "reserved</th></tr>"
+    )
+    for process in report.processes:
+        for usage in process.devices:
+            sizes = map(format_size, (usage.peak_allocated, usage.peak_reserved))
+            yield (
+                "<tr>"
+                f"{''.join(f'<td>{cell}</td>' for cell in (process.pid, usage.index, *sizes))}</tr>"
+            )
+    yield "</table>"
 
 
 def _device(

@@ -11,7 +11,7 @@ from rich.text import Text
 from gputwin._analysis.explanation import Line, Moment
 from gputwin._analysis.study import Failure, Replay
 from gputwin._reports import wording
-from gputwin._reports.report import Device, Report
+from gputwin._reports.report import Device, Report, Usage
 from gputwin._units import format_size
 
 _BAR = 12
@@ -49,7 +49,7 @@ def show(report: Report) -> None:
     out.print(Text.assemble(*title), soft_wrap=True)
     used = [device for device in report.devices if device.peak_reserved or device.out_of_memory]
     if used:
-        print_table(out, _devices(used, out.options.ascii_only))
+        print_table(out, _devices(_rows(report, used), out.options.ascii_only))
         highest = max(used, key=lambda device: device.peak_allocated)
         for device in used:
             for failure in device.out_of_memory_errors[:_MOST_FAILURES]:
@@ -148,23 +148,36 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
         )
 
 
-def _devices(devices: list[Device], ascii_only: bool) -> Table:
+def _rows(report: Report, used: list[Device]) -> list[tuple[list[str], Usage]]:
+    """Each with the names for its first columns."""
+    rows = [
+        ([str(usage.index), str(process.pid)], usage)
+        for process in report.processes
+        for usage in process.devices
+        if usage.peak_reserved or usage.out_of_memory
+    ]
+    if len({names[1] for names, _ in rows}) > 1:
+        return sorted(rows, key=lambda row: row[1].index)
+    return [([str(device.index)], device) for device in used]
+
+
+def _devices(rows: list[tuple[list[str], Usage]], ascii_only: bool) -> Table:
     table = Table(box=None, header_style="dim", pad_edge=False)
-    for title in "GPU", "peak allocated", "peak reserved":
+    for title in *("GPU", "process")[: len(rows[0][0])], "peak allocated", "peak reserved":
         table.add_column(title, justify="right", no_wrap=True)
-    if devices[0].capacity:
+    if rows[0][1].capacity:
         table.add_column("capacity", justify="right", no_wrap=True)
         table.add_column("used, with the context", no_wrap=True)
     full, empty = "#-" if ascii_only else "█░"
-    for device in devices:
+    for names, device in rows:
         sizes = map(format_size, (device.peak_allocated, device.peak_reserved))
         if not device.capacity:
-            table.add_row(str(device.index), *sizes)
+            table.add_row(*names, *sizes)
             continue
         share = (device.peak_reserved + device.overhead) / device.capacity
         filled = min(max(round(share * _BAR), 1), _BAR)
         colour = "red" if device.out_of_memory else "yellow" if share > 0.9 else "green"
         label = ("out of memory", "bold red") if device.out_of_memory else f"{share:.1%}"
         bar = Text.assemble((full * filled, colour), (empty * (_BAR - filled), "dim"), " ", label)
-        table.add_row(str(device.index), *sizes, format_size(device.capacity), bar)
+        table.add_row(*names, *sizes, format_size(device.capacity), bar)
     return table

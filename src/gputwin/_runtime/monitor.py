@@ -37,10 +37,10 @@ class Monitor:
         self.history = History()
         self.enabled = enabled
         self.reporter = reporter
-        self.guards: dict[int, Callable[[Access], None]] = {}  # Told of each use of a base.
+        self._guards: dict[int, Callable[[Access], None]] = {}
         self._allocator = allocator
-        self._here = allocator.history.stacks.here
-        self._transit = Transit(reporter, self._here, lambda ranges: self.probe.watch_host(ranges))
+        self.here = allocator.history.stacks.here
+        self._transit = Transit(reporter, self.here, lambda ranges: self.probe.watch_host(ranges))
         self._recordings: dict[int, Recording] = {}
         self._lives: dict[int, Life] = {}
         self._blocking: set[int] = set()
@@ -86,7 +86,7 @@ class Monitor:
         if self.enabled:
             with GATE:
                 self.drain()
-                serial, site = self.probe.advance(1), self._here()
+                serial, site = self.probe.advance(1), self.here()
                 for write, regions in (False, reads), (True, writes):
                     for region in regions:
                         if region.run:
@@ -97,7 +97,7 @@ class Monitor:
         """The host's end of a copy whose other end has just been launched."""
         if self.enabled:
             with GATE:
-                access = Access(stream, self.probe.advance(0), self._here(), download, region, None)
+                access = Access(stream, self.probe.advance(0), self.here(), download, region, None)
                 if stream in self._recordings:
                     self._recordings[stream].host_uses.append(access)
                 else:
@@ -108,10 +108,18 @@ class Monitor:
             with GATE:
                 self._transit.touch(region, write)
 
-    def pay_attention(self) -> None:
-        """Make every access come at once, for a new guard."""
-        self.drain()
-        self.probe.set_quiet(-1)
+    def guard(self, base: int, guard: Callable[[Access], None]) -> None:
+        """Report each access to an allocation at once."""
+        with GATE:
+            self.drain()
+            self._guards[base] = guard
+            self.probe.set_quiet(-1)
+
+    def unguard(self, base: int, size: int) -> None:
+        with GATE:
+            self._guards.pop(base, None)
+            self._end_life(base, 0)
+            self.history.forget(base, size)
 
     # Order
 
@@ -159,7 +167,7 @@ class Monitor:
             return
         with GATE:
             self.drain()
-            serial, site = self.probe.advance(1), self._here()
+            serial, site = self.probe.advance(1), self.here()
             self._take_turn(stream, serial - 1)
             for life, use in recording.inputs.items():
                 if life.freed:
@@ -204,8 +212,8 @@ class Monitor:
             Access(stream, serial, site, write, region, life),
             self._recordings.get(stream),
         )
-        if region.base in self.guards:
-            self.guards[region.base](access)
+        if region.base in self._guards:
+            self._guards[region.base](access)
         if recording is None:
             self._take_turn(stream, serial - 1)
             self._check(self.history, access)
@@ -235,12 +243,12 @@ class Monitor:
                 order.wait(stream, order.mark(other, now))
 
     def _choose_quiet(self, stream: int) -> None:
-        special = self._blocking or self.guards or stream in self._recordings
+        special = self._blocking or self._guards or stream in self._recordings
         self.probe.set_quiet(stream if not special and self.history.order.leads(stream) else -1)
 
     def _note_free(self, address: int) -> None:
         if address in self._lives:
-            self._end_life(address, self._here())
+            self._end_life(address, self.here())
 
     def _end_life(self, address: int, site: int) -> None:
         if life := self._lives.pop(address, None):

@@ -18,6 +18,7 @@ from gputwin._runtime.profiler import Profiler
 from gputwin._runtime.record import DeviceLedger, Record
 from gputwin._runtime.reporter import Reporter
 from gputwin._runtime.selection import Selection, ThreadSelection
+from gputwin._runtime.sharing import Sharing
 from gputwin._runtime.streams import Stream, Streams
 from gputwin._runtime.tracing import Tracer
 
@@ -42,6 +43,7 @@ class Session:
         self.monitor = Monitor(self.allocator, reporter, virtual)
         self.leaks = Leaks(self.allocator, reporter) if virtual else None
         self.streams = Streams(self.driver, self.allocator, self.monitor, runtime.tracer)
+        self.sharing = Sharing(self.streams, self.current_stream)
         self.profiler = Profiler(self.driver, runtime.tracer)
         self.generators = tuple(Generator() for _ in range(self.device_count))
         self._blas_handles = threading.local()

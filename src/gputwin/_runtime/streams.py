@@ -125,6 +125,7 @@ class Streams:
         self.driver = driver
         self.monitor = monitor
         self.tracer = tracer
+        self.before_waiting: list[Callable[[], None]] = []  # Each completes work that was put off.
         self.allocator = allocator
         self._lock = threading.RLock()
         self._known: dict[tuple[int, int], Stream] = {}
@@ -165,6 +166,8 @@ class Streams:
     def synchronize(self, device: int) -> None:
         start = now()
         self.get(device, 0)
+        for complete in self.before_waiting:
+            complete()
         clock = self.monitor.mark_device(device)
         self.driver.synchronize(device)
         self.waited(clock, "the device", start)
@@ -181,8 +184,9 @@ class Event:
 
     _table: Streams
 
-    def __init__(self, timing: bool = False, blocking: bool = False) -> None:
+    def __init__(self, timing: bool = False, blocking: bool = False, shared: bool = False) -> None:
         self._blocking = blocking
+        self._shared = shared
         self._pid = os.getpid()
         self.timing = timing
         self.device = -1
@@ -196,12 +200,28 @@ class Event:
         if self.handle and not exiting() and self._pid == os.getpid():
             self._table.driver.event_destroy(self.device, self.handle)
 
+    @classmethod
+    def opened(cls, table: Streams, device: int, handle: bytes) -> "Event":
+        event = cls()
+        event._table, event.device, event.origin = table, device, "another process"
+        event.handle = table.driver.event_open(device, handle)
+        return event
+
+    def export(self, stream: Stream) -> bytes:
+        """An event that has not been recorded goes to that stream's device."""
+        self._create(stream)
+        return self._table.driver.event_export(self.device, self.handle)
+
+    def _create(self, stream: Stream) -> None:
+        if not self.handle:
+            self._table, self.device = stream.table, stream.device
+            options = self.timing, self._blocking, self._shared
+            self.handle = self._table.driver.event_create(stream.device, *options)
+
     def record(self, stream: Stream) -> None:
         table = stream.table
-        if not self.handle:
-            self._table, self.device = table, stream.device
-            self.handle = table.driver.event_create(stream.device, self.timing, self._blocking)
-        elif self.device != stream.device:
+        self._create(stream)
+        if self.device != stream.device:
             raise RuntimeError(
                 f"Event device {self.device} does not match recording stream's device "
                 f"{stream.device}."

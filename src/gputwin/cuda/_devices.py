@@ -134,6 +134,11 @@ def synchronize(device: Device = None) -> None:
     session.streams.synchronize(session.checked(_get_device_index(device, optional=True)))
 
 
+def ipc_collect() -> None:
+    """Free the memory that was sent to other processes, and that all of them have let go."""
+    RUNTIME.session().sharing.collect(thorough=True)
+
+
 def get_arch_list() -> list[str]:
     """The architectures of the visible devices, as in `sm_80`. gputwin itself has no kernels."""
     capabilities = {get_device_capability(index) for index in range(device_count())}

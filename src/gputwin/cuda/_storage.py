@@ -273,7 +273,11 @@ class Storage:
         RUNTIME.session().allocator.record_stream(self._base(), stream.device, stream.handle)
 
     def _base(self) -> int:
-        return self._owner.address if isinstance(self._owner, Allocation) else self._address
+        """The start of the memory that this is a part of, where that is known."""
+        owner = self._owner
+        if isinstance(owner, Storage):
+            return owner._base()
+        return owner.address if isinstance(owner, Allocation) else self._address
 
     def _region(self) -> Region:
         return Region(self._base(), self._address, self.nbytes())

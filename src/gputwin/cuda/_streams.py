@@ -119,8 +119,22 @@ class Event:
 
     __module__ = "gputwin.cuda"
 
-    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
-        self._event = streams.Event(enable_timing, blocking)
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        self._event = streams.Event(enable_timing, blocking, interprocess)
+
+    @classmethod
+    def from_ipc_handle(cls, device: Device, handle: bytes) -> Self:
+        """Another process's event."""
+        event, session = cls(), RUNTIME.session()
+        index = session.checked(_get_device_index(device, optional=True))
+        event._event = streams.Event.opened(session.streams, index, handle)
+        return event
+
+    def ipc_handle(self) -> bytes:
+        """What another process needs to open this event, which must be `interprocess`."""
+        return self._event.export(current_stream()._live())
 
     @property
     def device(self) -> str | None:

@@ -247,9 +247,10 @@ class NvidiaDriver:
     def launch(self, device: int, stream: int, kernel: Callable[[], object]) -> None:
         raise NotImplementedError("a Python function can be launched on the virtual driver only")
 
-    def event_create(self, device: int, timing: bool, blocking: bool) -> int:
+    def event_create(self, device: int, timing: bool, blocking: bool, shared: bool = False) -> int:
         flags = 0 if timing else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         flags |= int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC) if blocking else 0
+        flags |= int(cu.CUevent_flags.CU_EVENT_INTERPROCESS) if shared else 0
         return int(self._call(device, cu.cuEventCreate, flags))
 
     def event_destroy(self, device: int, event: int) -> None:
@@ -266,6 +267,32 @@ class NvidiaDriver:
 
     def event_elapsed(self, device: int, start: int, end: int) -> float:
         return float(self._call(device, cu.cuEventElapsedTime, start, end))
+
+    # Sharing
+
+    def mem_export(self, device: int, address: int, size: int, mapped: bool) -> bytes:
+        if mapped:
+            raise DriverError(
+                Status.NOT_SUPPORTED, "gputwin cannot share expandable segments on a real GPU."
+            )
+        return _bytes_of(self._call(device, cu.cuIpcGetMemHandle, address))
+
+    def mem_open(self, device: int, handle: bytes) -> int:
+        flags = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(
+            self._call(device, cu.cuIpcOpenMemHandle, _filled(cu.CUipcMemHandle(), handle), flags)
+        )
+
+    def mem_close(self, device: int, address: int) -> None:
+        self._call(device, cu.cuIpcCloseMemHandle, address)
+
+    def event_export(self, device: int, event: int) -> bytes:
+        return _bytes_of(self._call(device, cu.cuIpcGetEventHandle, event))
+
+    def event_open(self, device: int, handle: bytes) -> int:
+        return int(
+            self._call(device, cu.cuIpcOpenEventHandle, _filled(cu.CUipcEventHandle(), handle))
+        )
 
     # Graphs
 
@@ -323,6 +350,17 @@ class NvidiaDriver:
         wanted = [names.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, names.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
         kind, device = call(cu.cuPointerGetAttributes, len(wanted), wanted, address)
         return int(kind), int(device)
+
+
+def _bytes_of(handle: Any) -> bytes:
+    return ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
+
+
+def _filled(handle: Any, data: bytes) -> Any:
+    if len(data) != cu.CU_IPC_HANDLE_SIZE:
+        raise DriverError(Status.INVALID_HANDLE)
+    ctypes.memmove(handle.getPtr(), data, len(data))
+    return handle
 
 
 def _locate(location: Any, device: int) -> None:

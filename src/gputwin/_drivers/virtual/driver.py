@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from gputwin import _system
 from gputwin._drivers.protocol import CaptureMode, DeviceProperties, DriverError, Status
+from gputwin._drivers.virtual import sharing
 from gputwin._drivers.virtual.capture import Captures, Marker, Node
 from gputwin._drivers.virtual.machine import Machine
 from gputwin._drivers.virtual.memory import DeviceMemory, PinnedMemory
@@ -32,6 +33,7 @@ class _Event:
         self.after: Work | None = None
         self.stamp: float | None = None
         self.marker: Marker | None = None
+        self.deadline: sharing.Deadline | None = None
 
 
 class _Context:
@@ -43,7 +45,7 @@ class _Context:
 class VirtualDriver:
     name = "virtual"
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, dry: bool = False) -> None:
         _system.require_linux()
         self.machine = machine
         self._lock = threading.RLock()
@@ -54,6 +56,9 @@ class VirtualDriver:
         self._pinned = PinnedMemory()
         self._timeline = Timeline()
         self._captures = Captures()
+        self._dry = dry
+        self._deadlines = sharing.Deadlines()
+        self._windows: dict[int, tuple[int, _system.Window]] = {}  # With its device, by address.
         self._graphs: dict[int, list[Node]] = {}
 
     def init(self) -> None:
@@ -87,7 +92,7 @@ class VirtualDriver:
         with self._lock:
             self._captures.before_waiting_for_all(device)
             for stream in list(self._context(device).streams.values()):
-                self._timeline.finish(stream.last)
+                self._finish(stream.last)
 
     def process_memory(self, device: int) -> dict[int, int]:
         self.slot(device)
@@ -161,8 +166,7 @@ class VirtualDriver:
 
     def pointer_device(self, address: int) -> int | None:
         with self._lock:
-            holders = (n for n, c in self._contexts.items() if c.memory.holds(address, 1))
-            return next(holders, None)
+            return next((n for n in self._contexts if self._holds(n, address, 1)), None)
 
     def copy(self, device: int, target: int, source: int, size: int, stream: int) -> None:
         self._require_memory(target, size)
@@ -176,7 +180,7 @@ class VirtualDriver:
 
     def fill(self, device: int, address: int, pattern: bytes, count: int, stream: int) -> None:
         size = len(pattern) * count
-        if address % len(pattern) or not self._context(device).memory.holds(address, size):
+        if address % len(pattern) or not self._holds(device, address, size):
             raise DriverError(Status.INVALID_VALUE)
         chunk = pattern * min(count, 1 << 18)
 
@@ -218,12 +222,12 @@ class VirtualDriver:
     def stream_synchronize(self, device: int, stream: int) -> None:
         with self._lock:
             self._captures.before_waiting((device, stream))
-            self._timeline.finish(self._stream(device, stream).last)
+            self._finish(self._stream(device, stream).last)
 
     def stream_wait_event(self, device: int, stream: int, event: int) -> None:
         with self._lock:
             waiter, mark = self._stream(device, stream), self._event(event)
-            awaited = mark.after
+            awaited = self._awaited(event)
             if mark.marker or mark.stamp is not None:
                 self._captures.wait((device, stream), stream in _DEFAULT_STREAMS, mark.marker)
             if not is_done(awaited):
@@ -237,15 +241,21 @@ class VirtualDriver:
             sleeper = self._stream(device, stream)
             sleeper.last = self._timeline.add(seconds, *self._ahead_of(device, sleeper))
 
-    def event_create(self, device: int, timing: bool, blocking: bool) -> int:
+    def event_create(self, device: int, timing: bool, blocking: bool, shared: bool = False) -> int:
         self._context(device)
+        if shared and timing:
+            raise DriverError(Status.INVALID_VALUE)
         handle = next(self._handles)
         self._events[handle] = _Event(device, timing)
+        with self._lock:
+            self._events[handle].deadline = self._deadlines.take() if shared else None
         return handle
 
     def event_destroy(self, device: int, event: int) -> None:
-        self._event(event)
-        del self._events[event]
+        with self._lock:
+            if deadline := self._event(event).deadline:
+                self._deadlines.give_back(deadline)
+            del self._events[event]
 
     def event_record(self, device: int, event: int, stream: int) -> None:
         mark, after = self._event(event), self._take_turn(device, stream).last
@@ -255,15 +265,22 @@ class VirtualDriver:
         mark.after, mark.stamp = (
             (None, None) if mark.marker else (after, self._timeline.stamp(after))
         )
+        if mark.deadline:
+            mark.deadline.set(after)
+            self._deadlines.pending.pop(mark.deadline, None)
+            if after and not is_done(after):
+                self._deadlines.pending[mark.deadline] = after
 
     def event_query(self, device: int, event: int) -> bool:
         self._captures.before_waiting(marker=self._event(event).marker)
-        return is_done(self._event(event).after)
+        return is_done(self._awaited(event))
 
     def event_synchronize(self, device: int, event: int) -> None:
         with self._lock:
             self._captures.before_waiting(marker=self._event(event).marker)
-            self._timeline.finish(self._event(event).after)
+            self._finish(self._awaited(event))
+            if deadline := self._event(event).deadline:
+                deadline.set(None)
 
     def event_elapsed(self, device: int, start: int, end: int) -> float:
         first, last = self._event(start), self._event(end)
@@ -273,6 +290,31 @@ class VirtualDriver:
         if not (is_done(first.after) and is_done(last.after)):
             raise DriverError(Status.NOT_READY)
         return (last.stamp - first.stamp) * 1000
+
+    def mem_export(self, device: int, address: int, size: int, mapped: bool) -> bytes:
+        return sharing.export_memory(self._context(device).memory.host, address, size)
+
+    def mem_open(self, device: int, handle: bytes) -> int:
+        self._context(device)
+        window = sharing.open_memory(handle)
+        self._windows[window.address] = device, window
+        return window.address
+
+    def mem_close(self, device: int, address: int) -> None:
+        if address not in self._windows:
+            raise DriverError(Status.INVALID_VALUE)
+        self._windows.pop(address)[1].close()
+
+    def event_export(self, device: int, event: int) -> bytes:
+        deadline = self._event(event).deadline
+        if deadline is None:
+            raise DriverError(Status.INVALID_HANDLE)
+        return deadline.export()
+
+    def event_open(self, device: int, handle: bytes) -> int:
+        deadline, event = sharing.Deadline.open(handle), self.event_create(device, False, False)
+        self._events[event].deadline = deadline
+        return event
 
     def capture_begin(self, device: int, stream: int, mode: CaptureMode) -> None:
         self._stream(device, stream)
@@ -305,6 +347,23 @@ class VirtualDriver:
         if self._graphs.pop(graph, None) is None:
             raise DriverError(Status.INVALID_VALUE)
 
+    def _finish(self, work: Work | None) -> None:
+        self._timeline.finish(work)
+        self._deadlines.refresh()
+
+    def _awaited(self, event: int) -> Work | None:
+        mark = self._event(event)
+        if mark.deadline is None or mark.deadline in self._deadlines.pending:
+            return mark.after
+        left = mark.deadline.seconds_left()
+        return self._timeline.add(left) if left > 0 else None
+
+    def _holds(self, device: int, address: int, size: int) -> bool:
+        return self._context(device).memory.holds(address, size) or any(
+            owner == device and start <= address <= start + window.size - size
+            for start, (owner, window) in list(self._windows.items())
+        )
+
     def _visible(self) -> list[int]:
         if self._slots is not None:
             return self._slots
@@ -313,7 +372,7 @@ class VirtualDriver:
     def _context(self, device: int) -> _Context:
         if device not in self._contexts:
             card, name = self.machine.card, f"virtual GPU {self.slot(device)}"
-            memory = DeviceMemory(card.memory, card.overhead, name)
+            memory = DeviceMemory(card.memory, card.overhead, name, shared=not self._dry)
             self._contexts.setdefault(device, _Context(memory))
         return self._contexts[device]
 

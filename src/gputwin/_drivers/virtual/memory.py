@@ -15,12 +15,12 @@ _LEAST_ADDRESSES = 256 * GIB
 
 
 class DeviceMemory:
-    def __init__(self, capacity: int, overhead: int, name: str) -> None:
+    def __init__(self, capacity: int, overhead: int, name: str, shared: bool) -> None:
         self.capacity = capacity
         self.used = overhead
         span = max(round_up(capacity, GRAIN) * _ADDRESSES_PER_BYTE, _LEAST_ADDRESSES)
-        self._host = _system.SparseMemory(span + GRAIN, name)
-        start = round_up(self._host.address, GRAIN)
+        self.host = _system.SparseMemory(span + GRAIN, name, shared)
+        start = round_up(self.host.address, GRAIN)
         self.addresses = range(start, start + span)
         self._ranges: list[tuple[int, int]] = []  # The start and end of each taken range, in order.
         self._cursor = start
@@ -82,7 +82,7 @@ class DeviceMemory:
             raise DriverError(Status.OUT_OF_MEMORY)
 
     def _give_back(self, address: int, size: int) -> None:
-        self._host.discard(address, size)
+        self.host.discard(address, size)
         self.used -= size
 
     def _range_of(self, address: int) -> tuple[int, int]:

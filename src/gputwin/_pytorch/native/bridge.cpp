@@ -4,6 +4,7 @@
 #include "operator.h"
 #include "dry_host.h"
 #include "primitives.h"
+#include "collectives.h"
 #include "stubs.h"
 #include "legacy_types.h"
 #include "host_watch.h"
@@ -86,6 +87,20 @@ PYBIND11_MODULE(gputwin_bridge, module) {
   module.def("host_generator", [] { return host_generator(std::nullopt); });
   module.def("resize_storage", [](at::Storage storage, size_t size) {
     resize_storage(storage.unsafeGetStorageImpl(), size);
+  });
+  module.def("received_storage", [](int device, uintptr_t address, size_t size, py::object owner) {
+    c10::DataPtr data(reinterpret_cast<void*>(address), owner.release().ptr(), &drop_with_gil, gpu(device));
+    at::Storage storage({}, size, std::move(data));
+    storage.unsafeGetStorageImpl()->set_received_cuda(true);
+    return storage;
+  });
+  module.def("was_received", [](at::Storage storage) { return storage.unsafeGetStorageImpl()->received_cuda(); });
+  module.def("forbid_resizing", [](at::Storage storage) { storage.unsafeGetStorageImpl()->set_resizable(false); });
+  module.def("define_collectives", &define_collectives);
+  module.def("launch_outside", &launch_outside);
+  module.def("host_alias", [](const at::Tensor& tensor) {
+    c10::InferenceMode normal(false);
+    return HostView().lend(tensor, true);
   });
   module.def("make_dry", [] { dry = true; });
   module.def("is_large", &is_large);

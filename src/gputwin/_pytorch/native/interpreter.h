@@ -79,14 +79,27 @@ class WithoutTorchFunction {
   ~WithoutTorchFunction() { State::set_disabled_state(previous_); }
 };
 
+// A reference that may be dropped on any thread.
+inline void drop_with_gil(void* object) {
+  if (!Py_IsInitialized()) return;
+  InPython scope;
+  Py_DECREF(static_cast<PyObject*>(object));
+}
+
+template <class Result, class... Arguments>
+Result call_method(py::handle object, const char* method, Arguments&&... arguments) {
+  WithoutTorchFunction plain;
+  return in_python([&]() -> Result {
+    py::object result = object.attr(method)(std::forward<Arguments>(arguments)...);
+    if constexpr (std::is_same_v<Result, py::handle>) return result.release();
+    else if constexpr (!std::is_void_v<Result>) return result.template cast<Result>();
+  });
+}
+
 // Calls a method of the backend.
 template <class Result = void, class... Arguments>
 Result ask(const char* method, Arguments&&... arguments) {
-  WithoutTorchFunction plain;
-  return in_python([&]() -> Result {
-    py::object result = interpreter.backend.attr(method)(std::forward<Arguments>(arguments)...);
-    if constexpr (!std::is_void_v<Result>) return result.template cast<Result>();
-  });
+  return call_method<Result>(interpreter.backend, method, std::forward<Arguments>(arguments)...);
 }
 
 }  // namespace gputwin

@@ -10,6 +10,7 @@ from gputwin._pytorch.patches import (
     comm,
     compiler,
     devices,
+    distributed,
     graphs,
     libraries,
     memory,
@@ -30,6 +31,7 @@ def apply(backend: Backend) -> None:
     graphs.apply(patcher)
     libraries.apply(patcher)
     comm.apply(patcher)
+    distributed.apply(patcher)
     profiler.apply()
     unavailable.apply(patcher)
     compiler.apply()

@@ -67,7 +67,6 @@ def apply(patcher: Patcher, backend: Backend) -> None:
         beginAllocateCurrentStreamToPool=_begin_stream_to_pool,
         endAllocateToPool=lambda device, id: _allocator().end_pool(device, id),
         releasePool=lambda device, id: _allocator().release_pool(device, id),
-        ipc_collect=lambda: None,  # Nothing is ever shared.
     )
     patcher.provide(
         _MemPool=_MemPool,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch.bridge import BRIDGE, unsupported
+from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.patches.patcher import Patcher
 
 _Base = torch._C.StorageBase
@@ -13,7 +13,6 @@ _Base = torch._C.StorageBase
 def apply(patcher: Patcher) -> None:
     torch.UntypedStorage.__new__ = staticmethod(_new)
     torch.UntypedStorage.resize_ = _resize
-    torch.UntypedStorage._share_cuda_ = unsupported("sending CUDA tensors to other processes")
     if not torch._C._has_cuda:
         for legacy in [kind for kind in torch._tensor_classes if kind.is_cuda]:
             BRIDGE.native.enable_legacy_type(legacy)

@@ -1,11 +1,12 @@
 """`torch.cuda.Stream` and `Event`, on PyTorch's generic classes, which call the bridge."""
 
 import sys
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
 import torch
 
-from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
+from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
 from gputwin._pytorch.patches.patcher import Patcher
 from gputwin._runtime.runtime import RUNTIME
 from gputwin._runtime.streams import Event, Stream
@@ -48,6 +49,10 @@ class _CudaStreamBase(torch.Stream):  # type: ignore[misc]
 
 
 class _CudaEventBase(torch.Event):  # type: ignore[misc]
+    """The generic class makes its event at the first recording. A shared one is made here."""
+
+    _shared: Event | None
+
     def __new__(
         cls,
         enable_timing: bool = False,
@@ -57,25 +62,50 @@ class _CudaEventBase(torch.Event):  # type: ignore[misc]
     ) -> Any:
         event = super().__new__(cls, "cuda", enable_timing=enable_timing)
         event._timing, event._external = enable_timing, external
+        event._shared = Event(enable_timing, blocking, True) if interprocess else None
         return event
 
+    @classmethod
+    @with_torch_errors
+    def from_ipc_handle(cls, device: Any, handle: bytes) -> Any:
+        event, index = cls(), torch.cuda._get_device_index(device, optional=True)
+        torch.cuda._lazy_init()
+        event._shared = Event.opened(BRIDGE.session().streams, index, handle)
+        return event
+
+    @with_torch_errors
+    def ipc_handle(self) -> bytes:
+        return self._in_runtime().export(_stream(torch.cuda.current_stream()))
+
+    @with_torch_errors
     def record(self, stream: Any = None) -> None:
         stream = stream or torch.cuda.current_stream()
-        if not (self._external and _stream(stream).capture):
-            super().record(stream)
-            return
-        # An external event is recorded by each replay, and takes no part in the capture.
         own, record = _stream(stream), super().record
-        node = lambda: record(torch.cuda.current_stream(own.device))  # noqa: E731
-        own.submit("kernel", "event", lambda to: RUNTIME.driver.launch(own.device, to, node))
+        if self._shared:
+            self._shared.record(own)
+        elif self._external and own.capture:  # Each replay records it, and the capture does not.
+            node = lambda: record(torch.cuda.current_stream(own.device))  # noqa: E731
+            own.submit("kernel", "event", lambda to: RUNTIME.driver.launch(own.device, to, node))
+        else:
+            record(stream)
 
+    @with_torch_errors
     def wait(self, stream: Any = None) -> None:
         stream = stream or torch.cuda.current_stream()
-        capture, wait, device = _stream(stream).capture, super().wait, stream.device_index
-        if self._external and capture:
-            capture.before_replay.append(lambda: wait(torch.cuda.current_stream(device)))
+        own, wait = _stream(stream), super().wait
+        if self._external and own.capture:
+            own.capture.before_replay.append(lambda: wait(torch.cuda.current_stream(own.device)))
         else:
-            wait(stream)
+            own.wait_event(self._in_runtime())
+
+    def query(self) -> bool:
+        return bool(self._shared.query() if self._shared else super().query())
+
+    def synchronize(self) -> None:
+        if self._shared:
+            self._shared.synchronize()
+        else:
+            super().synchronize()
 
     def elapsed_time(self, end_event: "_CudaEventBase") -> float:
         """The generic method turns subclasses away."""
@@ -83,25 +113,25 @@ class _CudaEventBase(torch.Event):  # type: ignore[misc]
 
     def _in_runtime(self) -> Event:
         if not self.event_id:
-            return Event(self._timing)
+            return self._shared or Event(self._timing)
         return cast(Event, BRIDGE.native.event_at(self.event_id))
 
     @property
     def cuda_event(self) -> int:
-        return int(self.event_id)
+        return self._in_runtime().handle
 
     @property
     def device(self) -> Any:
-        return super().device if self.event_id else None
-
-    ipc_handle = from_ipc_handle = unsupported("sharing events between processes")
+        event = self._in_runtime()
+        return torch.device("cuda", event.device) if event.handle else None
 
 
 def apply(patcher: Patcher) -> None:
     patcher.provide(_CudaStreamBase=_CudaStreamBase, _CudaEventBase=_CudaEventBase)
     module = torch.cuda.streams
     patcher.rebase(module, "ExternalStream", patcher.rebase(module, "Stream", _CudaStreamBase))
-    patcher.rebase(module, "Event", _CudaEventBase)
+    event = patcher.rebase(module, "Event", _CudaEventBase)
+    ForkingPickler.register(event, torch.multiprocessing.reductions.reduce_event)
     if dynamo := sys.modules.get("torch._dynamo.device_interface"):
         dynamo.CudaInterface.Stream, dynamo.CudaInterface.Event = module.Stream, module.Event
     patcher.provide_functions(

@@ -20,7 +20,7 @@ _FEATURES = {
         for library in ("Cublas", "CublasLt")
     ),
     "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
-    "NCCL": (
+    "torch.cuda.nccl (torch.distributed's nccl backend works)": (
         *("_nccl_all_gather", "_nccl_all_reduce", "_nccl_broadcast", "_nccl_init_rank"),
         *("_nccl_reduce", "_nccl_reduce_scatter", "_nccl_unique_id"),
     ),
@@ -48,6 +48,3 @@ def apply(patcher: Patcher) -> None:
     for name in "temperature", "power_draw", "clock_rate":
         patcher.replace(torch.cuda, name, unsupported(f"torch.cuda.{name}()"))
     patcher.replace(torch.cuda, "_compile_kernel", unsupported("kernels compiled from CUDA source"))
-    if torch.distributed.is_available():
-        patcher.replace(torch.distributed.distributed_c10d, "is_nccl_available", lambda: False)
-        torch.distributed.distributed_c10d._NCCL_AVAILABLE = False

@@ -21,6 +21,7 @@ from gputwin._runtime.record import DeviceLedger
 
 T = TypeVar("T")
 _EXABYTE: Final = 1 << 60
+_FEW_LENT: Final = 64  # With more, asking after them all at each free would be slow.
 
 
 class CachingAllocator:
@@ -40,6 +41,9 @@ class CachingAllocator:
         self._pinned = PinnedAllocator(driver, settings, self.stream_ids)
         self._live: dict[int, Block] = {}
         self._emptyings = 0  # They count for devices that have not been used yet, too.
+        self.collect_lent: Callable[[], object] | None = None  # Calls `take_back` where it can.
+        self._lent: dict[int, int] = {}  # How often each block is with other processes.
+        self._limbo: set[int] = set()  # Those of them that have been freed.
         self._captures = 0
         self._held: list[int] = []  # Pinned blocks that were freed in a capture.
 
@@ -174,6 +178,20 @@ class CachingAllocator:
     def end_capture(self, device: int, id: PoolId) -> None:
         self._guarded(lambda: self._end_capture(self._device(device), id))
 
+    def lend(self, address: int) -> None:
+        """Put off a block's free until `take_back`."""
+        with GATE:
+            self._lent[address] = self._lent.get(address, 0) + 1
+
+    def take_back(self, address: int) -> None:
+        with GATE:
+            self._lent[address] -= 1
+            if not self._lent[address]:
+                del self._lent[address]
+                if address in self._limbo:
+                    self._limbo.remove(address)
+                    self.freed.append(address)
+
     def block_at(self, address: int) -> Block | None:
         """The live block that begins there. Frees that are still queued do not count."""
         return self._live.get(address)
@@ -210,7 +228,11 @@ class CachingAllocator:
             while done < len(freed):
                 address = freed[done]
                 block = self._live.get(address)
-                if block is not None:
+                if self._lent and address in self._lent:
+                    self._limbo.add(address)
+                    if len(self._lent) <= _FEW_LENT:
+                        self._collect()
+                elif block is not None:
                     self._device(block.segment.device).free(block)
                     del self._live[address]
                 elif self._captures:
@@ -220,6 +242,18 @@ class CachingAllocator:
                 done += 1
         finally:
             del freed[:done]
+
+    def _collect(self) -> None:
+        if self._limbo and self.collect_lent is not None:
+            GATE.hold_signals()
+            self.collect_lent()
+
+    def _reclaim(self) -> bool:
+        """As in PyTorch, the cache's miss is a moment to look for lent blocks that are back."""
+        self._collect()
+        returned = bool(self.freed)
+        self._settle()
+        return returned
 
     def _free_pinned(self, block: HostBlock) -> None:
         GATE.hold_signals()
@@ -244,6 +278,7 @@ class CachingAllocator:
                 self._driver, device, self.settings, self.stream_ids, ledger, self.history
             )
             allocator.stats.counts["num_sync_all_streams"] = self._emptyings
+            allocator.on_miss = self._reclaim
             self._devices[device] = allocator
         return allocator
 

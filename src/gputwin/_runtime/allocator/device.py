@@ -40,6 +40,7 @@ class DeviceAllocator:
         self.default_pool = Pool((0, 0))
         self.pools: dict[PoolId, Pool] = {}
         self.routes: list[Route] = []
+        self.on_miss: Callable[[], bool] | None = None  # Whether it has freed anything.
         self.captures = 0
         self.watermark = 0  # The most allocated since somebody set this.
         self._held: list[Block] = []  # Freed in a capture, when no event can be recorded.
@@ -65,7 +66,9 @@ class DeviceAllocator:
         block = self._take_cached(home, size)
         if block is None:
             GATE.hold_signals()
-            block = self._obtain(home, size, request)
+            if self.on_miss is not None and self.on_miss():
+                block = self._take_cached(home, size)
+            block = block or self._obtain(home, size, request)
         self._hand_out(block, size, request)
         return block
 

@@ -1,0 +1,18 @@
+"""What the launcher asks of a process beyond its GPUs. It says so in the environment."""
+
+import os
+from typing import NamedTuple
+
+_VARIABLES = "GPUTWIN_DRY", "GPUTWIN_STEPS", "GPUTWIN_WORLD_SIZE"
+
+
+class Options(NamedTuple):
+    dry: int = 0
+    steps: int = 0  # Stop after so many optimizer steps.
+    world_size: int = 0  # Pretend to be rank 0 of so many.
+
+    def environment(self) -> dict[str, str]:
+        return dict(zip(_VARIABLES, (str(int(value)) for value in self), strict=True))
+
+
+OPTIONS = Options(*(int(os.environ.get(name) or 0) for name in _VARIABLES))
