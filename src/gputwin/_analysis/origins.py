@@ -36,7 +36,7 @@ def origin_of(stack: list[Frame]) -> Origin:
 
 def _category(frames: list[Frame], python: list[Frame]) -> Category:
     """The innermost telling frame decides: a recomputed forward pass is inside a backward."""
-    if any(_WORKSPACE.search(name) for _, _, name in frames if "::" in name):
+    if any(_WORKSPACE.search(name) for _, _, name in frames if "::" in name or "blas" in name):
         return Category.WORKSPACES
     for file, _, name in frames:
         if name == "forward" and python:

@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 from collections.abc import Mapping
+from typing import IO
 
 from gputwin import _system
 
@@ -19,11 +20,14 @@ _RELAYED = {
 _PATIENCE = 0.2  # Seconds that the witness may need to be scheduled.
 
 
-def launch(command: list[str], environment: Mapping[str, str]) -> int:
+def launch(
+    command: list[str], environment: Mapping[str, str], output: IO[bytes] | None = None
+) -> int:
     """The program's exit code, or minus the signal that killed it.
 
     It gets each signal exactly once, whether that was sent to the launcher or to both of them.
-    Those signals stay blocked here, so that a second Ctrl-C cannot cost the report.
+    Those signals stay blocked here, so that a second Ctrl-C cannot cost the report. With an
+    `output` for the program, further launches may follow, so they do not.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
@@ -33,11 +37,21 @@ def launch(command: list[str], environment: Mapping[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     with _Witness() as witness:
-        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+        child = subprocess.Popen(
+            command,
+            env=environment,
+            close_fds=False,
+            preexec_fn=prepare,
+            stdin=subprocess.DEVNULL if output else None,
+            stdout=output,
+            stderr=output,
+        )
         while child.poll() is None:
             number = signal.sigwait({*_RELAYED, signal.SIGCHLD})
             if number != signal.SIGCHLD and not witness.saw(number):
                 child.send_signal(number)
+    if output:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return child.returncode
 
 

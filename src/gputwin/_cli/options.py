@@ -67,6 +67,12 @@ def _program(words: list[str]) -> list[str]:
     return words
 
 
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) < 1 << 31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
 def machine_of(options: argparse.Namespace) -> Machine:
     try:
         return Machine.from_environment(options.gpu, options.gpus, options.memory, options.overhead)

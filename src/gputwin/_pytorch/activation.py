@@ -78,9 +78,14 @@ def _install_or_exit() -> None:
 def _install(machine: "Machine") -> None:
     global _installed
     from gputwin._drivers.virtual.driver import VirtualDriver
+    from gputwin._pytorch.options import OPTIONS
     from gputwin._runtime.runtime import RUNTIME
 
-    driver = RUNTIME.driver if _installed else RUNTIME.use_driver(VirtualDriver(machine))
+    driver = (
+        RUNTIME.driver
+        if _installed
+        else RUNTIME.use_driver(VirtualDriver(machine, bool(OPTIONS.dry)))
+    )
     if not isinstance(driver, VirtualDriver):
         raise SetupError("this process already uses a real GPU, so it cannot have virtual ones")
     if driver.machine != machine:

@@ -6,6 +6,7 @@ from gputwin._checks.regions import Region
 from gputwin._drivers.protocol import DriverError, Status
 from gputwin._pytorch import catalog
 from gputwin._pytorch.bridge import BRIDGE, caveat, translate
+from gputwin._pytorch.footprints.products import WORKSPACES
 from gputwin._pytorch.kernels import attention_choice
 from gputwin._pytorch.refusals import devices, failures
 from gputwin._pytorch.toolkit import toolkit
@@ -36,6 +37,7 @@ def _capture(device: int) -> Capture:
 class Backend:
     translate = staticmethod(translate)
     choose_attention = staticmethod(attention_choice.choose)
+    need_blas_workspace = staticmethod(WORKSPACES.need_blas_workspace)
     reword_failure = staticmethod(failures.reword)
 
     def __init__(self, entries: list[catalog.Entry]) -> None:
@@ -192,6 +194,10 @@ class Backend:
 
     def fail_on_null_pointer(self) -> None:
         raise DriverError(Status.ILLEGAL_ADDRESS, "A kernel was given a tensor with no memory.")
+
+    def note_skipped_value(self, decides_shape: bool) -> None:
+        what = "decided a shape" if decides_shape else "reached the host"
+        caveat(f"A value that the dry run did not compute {what}", "time")
 
     def note_random_numbers(self) -> None:
         caveat("Random numbers follow the seed, but are not the ones that a real GPU draws")

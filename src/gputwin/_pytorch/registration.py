@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch import kernels, refusals  # noqa: F401  # Importing them fills the rules.
+from gputwin._pytorch import footprints, kernels, refusals  # noqa: F401  # They fill the rules.
 from gputwin._pytorch.bridge import BRIDGE, unsupported
 from gputwin._pytorch.catalog import KEYS, Entry
+from gputwin._pytorch.options import OPTIONS
 from gputwin._pytorch.refusals import devices
 from gputwin._pytorch.rules import RULES, Rule
 
@@ -28,6 +29,7 @@ _DIRECT = {
     *("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
     *("resize_", "is_set_to", "_nested_view_from_buffer", "relu", "relu_", "zero_", "isnan"),
     *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
+    "_transformer_encoder_layer_fwd",
 }
 
 # CUDA's kernels for these are faster forms of a generic one, which allocates the same results.
@@ -59,8 +61,26 @@ def register(entries: list[Entry]) -> None:
             in_python = f"{name.replace('::', '/')}/{key}" in torch.library._impls
             if (name, key) not in listed and not in_python and not name.startswith(_COLLECTIVES):
                 specs.append(_unlisted(name, key))
+    if OPTIONS.dry:
+        BRIDGE.native.make_dry()
+        specs += _before_the_cpu(entries)
     BRIDGE.native.register_operators(specs)
     BRIDGE.native.register_primitives()
+
+
+def _before_the_cpu(entries: list[Entry]) -> list[Any]:
+    """`native/dry_host.h` stands before each kernel of the CPU that computes."""
+    has, specs = torch._C._dispatch_has_kernel_for_dispatch_key, [_on_host("aten::copy_", "CPU")]
+    for entry in entries:
+        name, computes = f"aten::{entry.name}", entry.name not in _PRIMITIVES | _DIRECT
+        if (computes or entry.name == "zero_") and _has_kernel(name, "CPU") and has(name, "CPU"):
+            specs.append(_on_host(name, "CPU"))
+            specs[-1].waits = _waits(entry)
+    return specs
+
+
+def _waits(entry: Entry) -> bool:
+    return entry.waits and not entry.name.startswith(_NEED_NOT_WAIT)
 
 
 def _dense(entry: Entry, missing: dict[str, list[str]]) -> Any:
@@ -70,14 +90,14 @@ def _dense(entry: Entry, missing: dict[str, list[str]]) -> Any:
         route = native.Route.PYTHON
     elif entry.name in _DIRECT:
         route = native.Route.DIRECT
-    elif entry.delegate or entry.name.startswith(_COMPOSITE):
+    elif entry.delegate or (entry.name.startswith(_COMPOSITE) and not rule.footprint):
         route = native.Route.COMPOSITE
     elif rule.kernel or _has_kernel(name, "CPU"):
         route = native.Route.HOST
     else:
         return _refusal(name, "CUDA", f"the operator {name}")
     spec = native.Spec(name, "CUDA", route, _mixing(entry, route))
-    spec.waits = entry.waits and not entry.name.startswith(_NEED_NOT_WAIT)
+    spec.waits = _waits(entry)
     if entry.delegate:
         spec.delegate = f"aten::{entry.delegate}"
     if missing:
@@ -96,6 +116,8 @@ def _apply(rule: Rule, spec: Any) -> None:
         spec.kernel, spec.kernel_when = rule.kernel, getattr(when, rule.kernel_when)
     if rule.checks:
         spec.checks = [(getattr(when, moment), check) for moment, check in rule.checks]
+    if rule.footprint:
+        spec.footprint = rule.footprint
     if rule.widened:
         spec.widened = rule.widened
 

@@ -24,6 +24,7 @@ class Rule:
     kernel: Callable[..., Any] | None = None
     kernel_when: When = "ALWAYS"
     on_device: bool = False
+    footprint: Callable[..., Any] | None = None
     checks: list[tuple[When, Callable[..., None]]] = dataclasses.field(default_factory=list)
     widened: list[torch.dtype] = dataclasses.field(default_factory=list)
 
@@ -36,7 +37,8 @@ class Rules(collections.defaultdict[str, Rule]):
             return general
         chosen = exact if exact.kernel else general
         widened = exact.widened if exact.kernel else general.widened + exact.widened
-        return dataclasses.replace(chosen, checks=general.checks + exact.checks, widened=widened)
+        checks, footprint = general.checks + exact.checks, exact.footprint or general.footprint
+        return dataclasses.replace(chosen, checks=checks, widened=widened, footprint=footprint)
 
 
 RULES = Rules(Rule)

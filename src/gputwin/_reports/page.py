@@ -1,6 +1,6 @@
 """A report as one HTML file, with no scripts and nothing to fetch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gputwin._analysis.explanation import Explainer, Moment
@@ -37,6 +37,9 @@ def _body(report: Report, evidence: Evidence) -> Iterator[str]:
         f'<p class="faint">{subject}{escape(wording.outcome(report))} '
         f"{escape(wording.circumstances(report))}</p>"
     )
+    if report.fit:
+        yield _table(wording.FIT_COLUMNS, map(wording.fit_row, report.fit.cards))
+        yield f'<p class="faint">{wording.ESTIMATES}</p>'
     used = [device for device in report.devices if device.peak_reserved or device.out_of_memory]
     mapped = [d.index for d in sorted(used, key=lambda d: -d.peak_reserved)[:_MOST_MAPS]]
     for device in used:
@@ -54,19 +57,19 @@ def _body(report: Report, evidence: Evidence) -> Iterator[str]:
     yield "<h2>Caveats</h2>" + (f"<ul>{caveats}</ul>" if caveats else _NONE)
 
 
+def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["".join(f"<th>{column}</th>" for column in columns)]
+    lines += ["".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows]
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
 def _processes(report: Report) -> Iterator[str]:
-    yield (
-        "<h2>Processes</h2><table><tr><th>Process</th><th>GPU</th><th>Peak allocated</th><th>Peak "
-        "reserved</th></tr>"
+    rows = (
+        (process.pid, usage.index, *map(format_size, (usage.peak_allocated, usage.peak_reserved)))
+        for process in report.processes
+        for usage in process.devices
     )
-    for process in report.processes:
-        for usage in process.devices:
-            sizes = map(format_size, (usage.peak_allocated, usage.peak_reserved))
-            yield (
-                "<tr>"
-                f"{''.join(f'<td>{cell}</td>' for cell in (process.pid, usage.index, *sizes))}</tr>"
-            )
-    yield "</table>"
+    yield "<h2>Processes</h2>" + _table(("Process", "GPU", "Peak allocated", "Peak reserved"), rows)
 
 
 def _device(

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 from gputwin._analysis.explanation import Explainer, Line, Moment
+from gputwin._analysis.fit import Fit
 from gputwin._analysis.study import Failure, Replay
 from gputwin._checks.findings import Finding
 
@@ -68,6 +69,11 @@ class Report:
     findings: list[Found]
     caveats: list[str]
     waits: list[Wait] = dataclasses.field(default_factory=list)
+    fit: Fit | None = None
+
+    def has_failed(self) -> bool:
+        """The program itself, whatever was found in it."""
+        return self.exit_code not in (0, FINDINGS_EXIT if self.errors() else 0)
 
     def errors(self) -> int:
         return sum(found.finding.severity == "error" for found in self.findings)

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gputwin._analysis.explanation import Line, Moment
+from gputwin._analysis.fit import Fit
 from gputwin._analysis.study import Failure, Replay
 from gputwin._reports import wording
 from gputwin._reports.report import Device, Report, Usage
@@ -37,8 +38,9 @@ def print_table(out: Console, table: Table) -> None:
 
 
 def show(report: Report) -> None:
-    out = console(stderr=report.seconds is not None)  # A run's standard output is its program's.
-    if report.seconds is not None:
+    shared = report.seconds is not None and not report.fit  # Standard output is the program's.
+    out = console(stderr=shared)
+    if shared:
         out.print()
     style = "bold red" if report.exit_code else "bold green"
     title = (
@@ -47,6 +49,9 @@ def show(report: Report) -> None:
         f" {wording.circumstances(report)}",
     )
     out.print(Text.assemble(*title), soft_wrap=True)
+    if report.fit:
+        print_table(out, _cards(report.fit))
+        out.print(f"  {wording.ESTIMATES}\n", style="dim", soft_wrap=True)
     used = [device for device in report.devices if device.peak_reserved or device.out_of_memory]
     if used:
         print_table(out, _devices(_rows(report, used), out.options.ascii_only))
@@ -133,6 +138,35 @@ def _replay(device: Device, replay: Replay) -> Table:
         "result:", Text(wording.verdict(device, replay), "green" if replay.best else "red")
     )
     return notes
+
+
+def _cards(fit: Fit) -> Table:
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for position, title in enumerate(wording.FIT_COLUMNS):
+        table.add_column(
+            title, justify="right" if 0 < position < 4 else "left", no_wrap=bool(title)
+        )
+    for card in fit.cards:
+        *cells, verdict = wording.fit_row(card)
+        style = "bold" if card.id == fit.chosen else ""
+        table.add_row(*cells, Text(verdict, "green" if card.fits else "red"), style=style)
+    return table
+
+
+@contextlib.contextmanager
+def status() -> Iterator[Callable[[str], None]]:
+    """Says on standard error what is being done: in one changing line, or in a log line by line.
+
+    No thread animates it, since that would take the signals meant for the program.
+    """
+    out = console(stderr=True)
+    erase = "\r\x1b[K" if out.is_terminal else ""
+    try:
+        yield lambda task: print(
+            f"{erase}gputwin: {task} ...", end="" if erase else "\n", file=out.file, flush=True
+        )
+    finally:
+        print(erase, end="", file=out.file, flush=True)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Sentences that the terminal and the page share."""
 
 from gputwin._analysis.explanation import Line, Moment
+from gputwin._analysis.fit import Verdict
 from gputwin._analysis.origins import Category
 from gputwin._analysis.study import Failure, Replay
 from gputwin._checks.findings import shorten
@@ -30,6 +31,20 @@ def finding(found: Found) -> list[str]:
     return lines
 
 
+FIT_COLUMNS = "card", "memory", "peak reserved", "headroom", ""
+ESTIMATES = "~ is from a run on a card of the same family. Name a card with --gpu for its own."
+
+
+def fit_row(card: Verdict) -> tuple[str, ...]:
+    def size(value: int | None) -> str:
+        sign = "-" if value and value < 0 else ""
+        return "" if value is None else f"{'~' * card.estimated}{sign}{format_size(abs(value))}"
+
+    verdict = f"fails: {printable(card.failure)}" if card.failure else "does not fit"
+    sizes = format_size(card.capacity), size(card.peak_reserved), size(card.headroom)
+    return card.id, *sizes, "fits" if card.fits else verdict
+
+
 def name(category: Category) -> str:
     return category.replace("_", " ")
 
@@ -41,6 +56,14 @@ def setting(text: str) -> str:
 def outcome(report: Report) -> str:
     if report.seconds is None:
         return "replayed"
+    if fit := report.fit:
+        if search := fit.search:
+            best = f"{search.name}={search.largest} is the largest"
+            best = f"no {search.name}" if search.largest is None else best
+            return (
+                f"{best} from {search.low} to {search.high} {'that ' * fit.fits}fits {fit.chosen}"
+            )
+        return f"{'fits' if fit.fits else 'does not fit'} {fit.chosen}"
     if report.signal:
         return f"killed by {report.signal}"
     if (errors := report.errors()) and report.exit_code == FINDINGS_EXIT:
@@ -51,6 +74,8 @@ def outcome(report: Report) -> str:
 def circumstances(report: Report) -> str:
     if report.seconds is None:
         return printable(report.source)
+    if report.fit:
+        return ""
     processes = len(report.processes)
     users = (
         ", which nothing used"

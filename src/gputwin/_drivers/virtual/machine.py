@@ -39,6 +39,10 @@ class Card(NamedTuple):
     bus_bits: int
     peer_access: bool
 
+    @property
+    def resident_threads(self) -> int:
+        return _MULTIPROCESSORS[self.capability][0]
+
 
 @functools.cache
 def cards() -> dict[str, Card]:

@@ -6,6 +6,7 @@ from gputwin._pytorch.kernels import (
     convolution,
     elementwise,
     matmul,
+    multi_head,
     normalization,
     recurrent,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "convolution",
     "elementwise",
     "matmul",
+    "multi_head",
     "normalization",
     "recurrent",
 ]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gputwin._pytorch.bridge import BRIDGE, caveat, unsupported
-from gputwin._pytorch.kernels.attention_math import Problem, band
+from gputwin._pytorch.kernels.attention_math import Problem, band, seed_number
 from gputwin._pytorch.rules import HALF_TYPES, check, kernel, require
 from gputwin._units import round_up
 
@@ -29,7 +29,7 @@ def _like(model: Tensor, values: Tensor) -> Tensor:
     if values.dtype == model.dtype and values.stride() == model.stride():
         return values
     order = sorted(range(model.dim()), key=lambda dim: -model.stride(dim))
-    result = torch.empty_permuted(values.shape, order, dtype=model.dtype, device="cpu")
+    result = torch.empty_permuted(values.shape, order, dtype=model.dtype, device=model.device)
     return result.copy_(values)
 
 
@@ -119,7 +119,7 @@ def _flash(
         _Sequences(_batched(starts, query, key, value), starts, key_starts),
     )
     problems = batch.problems(
-        None, False, (left, 0 if causal else right), scale, dropout, int(seed)
+        None, False, (left, 0 if causal else right), scale, dropout, seed_number(seed)
     )
     out, log_sums = (
         _join(group, 2) for group in zip(*(p.forward() for p in problems), strict=True)
@@ -144,7 +144,7 @@ def _flash_backward(
     starts, key_starts, _, _, dropout, causal, state, _, scale, left, right = rest
     starts, key_starts = (None if t is None or not t.numel() else t for t in (starts, key_starts))
     grad, out, log_sums, *inputs = _batched(starts, grad, out, log_sums, query, key, value)
-    batch, seed = _Sequences(inputs, starts, key_starts), int(state.view(torch.int64)[0])
+    batch, seed = _Sequences(inputs, starts, key_starts), seed_number(state.view(torch.int64)[0])
     problems = batch.problems(None, False, (left, 0 if causal else right), scale, dropout, seed)
     grads = _gradients(
         problems, batch.spans, grad, out, [log_sums[..., rows] for rows, _ in batch.spans]
@@ -190,7 +190,7 @@ def _efficient(
         unsupported("memory-efficient attention with `seqlen_k`")()
     seed, batch = _new_seed(query, dropout), _Sequences((query, key, value), starts, key_starts)
     problems = batch.problems(
-        bias, mask_type == 1, _window(mask_type, window), scale, dropout, int(seed)
+        bias, mask_type == 1, _window(mask_type, window), scale, dropout, seed_number(seed)
     )
     outs, sums = zip(*(problem.forward() for problem in problems), strict=True)
     if starts is None:
@@ -229,7 +229,7 @@ def _efficient_backward(
     ) = rest
     batch = _Sequences((query, key, value), starts, key_starts)
     problems = batch.problems(
-        bias, mask_type == 1, _window(mask_type, window), scale, dropout, int(seed)
+        bias, mask_type == 1, _window(mask_type, window), scale, dropout, seed_number(seed)
     )
     rows = [log_sums] if starts is None else log_sums.split(1)
     sums = [
@@ -275,7 +275,9 @@ def _cudnn(
     keep_sums, dropout, causal, _, scale = rest
     caveat("cuDNN workspaces are not counted", "attention call")
     seed = _new_seed(query, dropout)
-    out, log_sums = Problem(query, key, value, bias, causal, scale, dropout, int(seed)).forward()
+    out, log_sums = Problem(
+        query, key, value, bias, causal, scale, dropout, seed_number(seed)
+    ).forward()
     saved = log_sums[..., None].contiguous() if keep_sums else None
     lengths = query.shape[2], key.shape[2]
     return _like(query, out), saved, None, None, *lengths, seed, torch.zeros_like(seed), None
@@ -292,6 +294,6 @@ def _cudnn_backward(
     *rest: Any,
 ) -> list[Tensor]:
     seed, _, bias, _, _, _, _, dropout, causal, scale = rest
-    problem = Problem(query, key, value, bias, causal, scale, dropout, int(seed))
+    problem = Problem(query, key, value, bias, causal, scale, dropout, seed_number(seed))
     grads = problem.backward(grad, out, log_sums.reshape(query.shape[:3]))
     return list(map(_like, (query, key, value), grads))

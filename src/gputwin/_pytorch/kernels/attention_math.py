@@ -10,6 +10,11 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
+def seed_number(seed: Tensor) -> int:
+    """A kernel that only tells its results' shapes gets tensors with no values."""
+    return 0 if seed.is_meta else int(seed)
+
+
 class Problem(NamedTuple):
     query: Tensor
     key: Tensor
@@ -22,6 +27,9 @@ class Problem(NamedTuple):
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The result and the log of each row's sum, both in float32."""
+        if self.query.is_meta:
+            rows = self.query.shape[:3]
+            return self._empty(*rows, self.value.shape[3]), self._empty(*rows)
         if self._suits_cpu_kernel():
             return aten._scaled_dot_product_flash_attention_for_cpu(  # type: ignore[no-any-return]
                 *self._wide(), 0.0, self.causal, attn_mask=self._wide_bias(), scale=self.scale
@@ -36,6 +44,10 @@ class Problem(NamedTuple):
         self, grad: Tensor, out: Tensor, log_sums: Tensor, of_bias: bool = False
     ) -> list[Tensor]:
         """The float32 gradients of the query, the key and the value, and if asked of the bias."""
+        if self.query.is_meta:
+            shapes = [tensor.shape for tensor in self[:3]]
+            shapes += [(*self.query.shape[:3], self.key.shape[2])] * of_bias
+            return [self._empty(*shape) for shape in shapes]
         grad = grad.float()
         if self._suits_cpu_kernel() and not of_bias:
             given = _rows(grad), *self._wide(), _rows(out.float()), log_sums
@@ -57,6 +69,9 @@ class Problem(NamedTuple):
             ]
             samples.append([scaled @ key, *shared, *([scores] if of_bias else [])])
         return list(map(torch.stack, zip(*samples, strict=True)))
+
+    def _empty(self, *shape: int) -> Tensor:
+        return self.query.new_empty(shape, dtype=torch.float32)
 
     def _suits_cpu_kernel(self) -> bool:
         plain = not self.dropout and not (self.causal and self.bias is not None)

@@ -13,7 +13,7 @@ from gputwin._pytorch.rules import check, kernel, require, widen
 aten = torch.ops.aten
 Sizes = list[int]
 
-_CUDNN = (
+CUDNN = (
     "cudnn_convolution",
     "cudnn_convolution_transpose",
     "cudnn_convolution_relu",
@@ -21,16 +21,16 @@ _CUDNN = (
 )
 _OWN = "_conv_depthwise2d", "conv_depthwise3d", "_slow_conv2d_forward", "_slow_conv2d_backward"
 
-widen(*_CUDNN, *_OWN, "convolution_backward", dtypes=slow_half_types())
+widen(*CUDNN, *_OWN, "convolution_backward", dtypes=slow_half_types())
 
 
-@check(*_CUDNN)
+@check(*CUDNN)
 def _start_cudnn(x: Tensor, *rest: object) -> None:
     require(x.is_floating_point(), "GET was unable to find an engine to execute this computation")
     caveat("cuDNN workspaces are not counted", "convolution")
 
 
-def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:
+def layout(x: Tensor, weight: Tensor) -> torch.memory_format:
     """cuDNN works channels-last if either operand is, except in double precision."""
     formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
     return formats.pop() if formats and x.dtype != torch.float64 else torch.contiguous_format
@@ -50,7 +50,7 @@ def _convolve(
     result = aten.convolution(
         x, weight, bias, stride, padding, dilation, transposed, extra or [0], groups
     )
-    return result.contiguous(memory_format=_layout(x, weight))
+    return result.contiguous(memory_format=layout(x, weight))
 
 
 @kernel("cudnn_convolution")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.kernels.attention_math import seed_number
 from gputwin._pytorch.rules import check, kernel, require, widen
 
 _LAYERS = "rnn_relu", "rnn_tanh", "lstm", "gru"  # By cuDNN's mode.
@@ -107,7 +108,7 @@ def _forward(
     seed = x.new_zeros(1, dtype=torch.int64)
     if network.train and network.dropout and network.layers > 1:
         seed.random_(generator=BRIDGE.native.host_generator())
-    output, hy, *cy = network.run(x, weights, [hx] if cx is None else [hx, cx], int(seed))
+    output, hy, *cy = network.run(x, weights, [hx] if cx is None else [hx, cx], seed_number(seed))
     if network.batch_first and not network.batch_sizes:  # cuDNN works with time outermost.
         output = output.transpose(0, 1).contiguous().transpose(0, 1)
     return output, hy, cy[0] if cy else x.new_empty(0), seed.view(torch.uint8), x.new_empty(0)
@@ -130,7 +131,7 @@ def _backward(
         states = [hx] if cx is None else [hx, cx]
         x, *leaves = (tensor.clone().requires_grad_() for tensor in (x, *states, *weights))
         states, weights = leaves[: len(states)], leaves[len(states) :]
-        results = network.run(x, weights, states, int(reserve.view(torch.int64)))
+        results = network.run(x, weights, states, seed_number(reserve.view(torch.int64)))
         seeds = [
             torch.zeros_like(r) if g is None else g for r, g in zip(results, grads, strict=False)
         ]

@@ -37,7 +37,7 @@ class ByShape {
   template <class Make>
   std::shared_ptr<const Answer> get(const Kernel& kernel, Arguments arguments, Make&& make) {
     Hash hash{reinterpret_cast<uintptr_t>(&kernel) + at::globalContext().deterministicAlgorithms()};
-    hash.add(int(c10::get_default_dtype_as_scalartype()));
+    hash.add(int(c10::get_default_dtype_as_scalartype()) * 2 + at::globalContext().userEnabledCuDNN());
     for (const c10::IValue& value : arguments) add_shape(hash, value, !kernel.in_place);
     {
       std::lock_guard<std::mutex> lock(mutex_);

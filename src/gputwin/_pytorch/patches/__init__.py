@@ -15,6 +15,7 @@ from gputwin._pytorch.patches import (
     libraries,
     memory,
     profiler,
+    rehearsal,
     storage,
     streams,
     unavailable,
@@ -35,4 +36,5 @@ def apply(backend: Backend) -> None:
     profiler.apply()
     unavailable.apply(patcher)
     compiler.apply()
+    rehearsal.apply()
     patcher.finish()

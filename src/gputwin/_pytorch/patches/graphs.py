@@ -1,14 +1,20 @@
 """The base of `torch.cuda.CUDAGraph`."""
 
+import weakref
 from typing import Any
 
 import torch
 
 from gputwin import cuda
 from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
+from gputwin._pytorch.footprints.products import WORKSPACES
 from gputwin._pytorch.patches.patcher import Patcher
 from gputwin._runtime import graphs
 from gputwin._runtime.allocator.blocks import PoolId
+
+
+class _Workspaces:
+    pass
 
 
 class _CUDAGraph:
@@ -27,6 +33,13 @@ class _CUDAGraph:
 
     @with_torch_errors
     def capture_end(self) -> None:
+        capture = self._graph.capture
+        if (
+            capture and capture.streams
+        ):  # Its streams' workspaces may be in its pool, so they go with it.
+            owner = capture.kept["workspaces"] = _Workspaces()
+            weakref.finalize(owner, WORKSPACES.clear, list(capture.streams)).atexit = False
+        del capture
         self._graph.end()
 
     # From torch 2.14 on, the subclass ends a capture in steps. The first does it all here.

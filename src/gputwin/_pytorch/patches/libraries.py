@@ -9,6 +9,7 @@ import torch
 
 from gputwin import cuda
 from gputwin._pytorch.bridge import with_torch_errors
+from gputwin._pytorch.footprints.products import WORKSPACES
 from gputwin._pytorch.kernels import attention_choice
 from gputwin._pytorch.patches.patcher import Patcher, module_of
 from gputwin._pytorch.toolkit import toolkit
@@ -20,6 +21,12 @@ def apply(patcher: Patcher) -> None:
     torch.cuda._cudart, torch.cuda.nvtx._nvtx = torch._C._cudart, torch._C._nvtx
     torch.cuda.has_magma = True
     _provide_cudnn(patcher)
+    patcher.provide_functions(
+        clearCublasWorkspaces=WORKSPACES.clear,
+        getCublasWorkspaceSize=WORKSPACES.chosen_size,
+        setCublasWorkspaceSize=WORKSPACES.set_size,
+        resetCublasWorkspaceSize=WORKSPACES.set_size,
+    )
     patcher.provide(
         _is_flash_attention_available=lambda: True,
         _can_use_flash_attention=functools.partial(_can_use, attention_choice.FLASH),

@@ -14,11 +14,6 @@ _FEATURES = {
     ),
     "handles of cuBLAS or cuSOLVER": ("_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle"),
     "kernels compiled from CUDA source": ("_cuda_jiterator_compile_and_launch_kernel",),
-    "cuBLAS workspace sizes": tuple(
-        f"_cuda_{verb}{library}WorkspaceSize"
-        for verb in ("get", "set", "reset")
-        for library in ("Cublas", "CublasLt")
-    ),
     "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
     "torch.cuda.nccl (torch.distributed's nccl backend works)": (
         *("_nccl_all_gather", "_nccl_all_reduce", "_nccl_broadcast", "_nccl_init_rank"),
@@ -32,9 +27,7 @@ class _AllocatorState:
 
 
 def apply(patcher: Patcher) -> None:
-    patcher.provide_functions(
-        tunableop_is_enabled=lambda: False, clearCublasWorkspaces=lambda: None
-    )
+    patcher.provide_functions(tunableop_is_enabled=lambda: False)
     patcher.provide(_cuda_CUDAAllocator_AllocatorState=_AllocatorState)
     for feature, names in _FEATURES.items():
         patcher.provide(**{name: unsupported(feature) for name in names})

@@ -1,0 +1,16 @@
+"""What CUDA's kernels allocate besides their results: rules of shape, dtype and architecture.
+
+They follow the host code of torch 2.14. A rule is asked once for each form of call.
+"""
+
+from gputwin._pytorch.footprints import (
+    attention,
+    indexing,
+    layers,
+    products,
+    reductions,
+    sorting,
+    unknown,
+)
+
+__all__ = ["attention", "indexing", "layers", "products", "reductions", "sorting", "unknown"]

@@ -1,0 +1,120 @@
+"""Normalisation, softmax, dropout and convolutions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from gputwin._pytorch.footprints.reductions import add_up
+from gputwin._pytorch.footprints.script import Script, accumulator, footprint
+from gputwin._pytorch.kernels.convolution import CUDNN, layout
+
+
+@footprint("native_dropout.default")
+def _dropout(script: Script, *arguments: object) -> None:
+    script.results(1, 0)
+
+
+@footprint("_softmax.out", "_log_softmax.out", "nll_loss_forward.output", "nll_loss2d_forward")
+def _dense_input(script: Script, x: Tensor, *rest: object) -> None:
+    script.contiguous(x)
+
+
+@footprint("_softmax_backward_data.out")
+def _softmax_backward(script: Script, grad: Tensor, output: Tensor, *rest: object) -> None:
+    product = torch.empty_like(grad, device="meta") if 0 not in grad.stride() else output
+    script.take(output.nbytes)
+    script.contiguous(product, output)
+
+
+@footprint("_log_softmax_backward_data.out")
+def _log_softmax_backward(script: Script, grad: Tensor, output: Tensor, *rest: object) -> None:
+    script.contiguous(grad, output)
+
+
+@footprint("native_layer_norm.default", "_fused_rms_norm.default")
+def _norm(script: Script, *arguments: object) -> None:
+    script.contiguous(*arguments)
+
+
+@footprint("native_layer_norm_backward.default", "_fused_rms_norm_backward.default")
+def _norm_backward(script: Script, grad: Tensor, x: Tensor, *rest: object) -> None:
+    script.contiguous(x)
+    script.results()
+    script.contiguous(grad)
+
+
+@footprint("native_group_norm.default")
+def _group_norm(
+    script: Script, x: Tensor, weight: Any, bias: Any, n: int, c: int, *rest: Any
+) -> None:
+    script.results()
+    if rest[0] > 1 and (weight is not None or bias is not None):
+        script.briefly(*[n * c * accumulator(x.dtype)] * 2)
+
+
+@footprint("native_group_norm_backward.default")
+def _group_norm_backward(script: Script, grad: Tensor, x: Tensor, *rest: Any) -> None:
+    n, c, _, groups, _ = rest[3:]
+    script.results()
+    script.briefly(*(n * count * accumulator(x.dtype) for count in (c, c, groups, groups, c)))
+
+
+@footprint("max_pool2d_with_indices.out", "avg_pool2d.out")
+def _pool(script: Script, x: Tensor, *rest: object) -> None:
+    script.contiguous(x, like=suggest_memory_format(x))
+
+
+@footprint("max_pool2d_with_indices_backward.grad_input", "avg_pool2d_backward.grad_input")
+def _pool_backward(script: Script, grad: Tensor, x: Tensor, *rest: object) -> None:
+    script.contiguous(x, grad, like=suggest_memory_format(x))
+
+
+@footprint(*CUDNN)
+def _cudnn(script: Script, x: Tensor, weight: Tensor, *rest: object) -> None:
+    script.results()
+    script.contiguous(weight, x, like=layout(x, weight))
+
+
+def _columns(weight: Tensor, sizes: list[int], stride: list[int], padding: list[int]) -> int:
+    """Without cuDNN, one sample at a time is unfolded into a matrix, unless it is one already."""
+    if set(weight.shape[2:]) == set(stride) == {1} and not any(padding):
+        return 0
+    return int(math.prod(weight.shape[1:]) * math.prod(sizes) * weight.itemsize)
+
+
+@footprint("_slow_conv2d_forward")
+def _unfolding(
+    script: Script, x: Tensor, weight: Tensor, size: list[int], bias: object, *rest: Any
+) -> None:
+    stride, padding = rest[:2]
+    sizes = [
+        (n + 2 * p - k) // s + 1
+        for n, p, k, s in zip(x.shape[-2:], padding, size, stride, strict=True)
+    ]
+    script.contiguous(x, weight)
+    script.results()
+    script.take(_columns(weight, sizes, stride, padding))
+    script.blas()
+
+
+@footprint("convolution_backward.default")
+def _convolution_backward(
+    script: Script, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any
+) -> None:
+    _, stride, padding, *_, wanted = rest
+    with_cudnn = torch._C._get_cudnn_enabled()
+    with script.scope():
+        script.contiguous(
+            x, weight, grad, like=layout(x, weight) if with_cudnn else torch.contiguous_format
+        )
+        script.results(0 if wanted[0] else 1)
+        if not with_cudnn:
+            script.take(_columns(weight, grad.shape[2:], stride, padding))
+            script.blas()
+        script.results(1)
+    script.results(2)
+    if wanted[2]:
+        add_up(script, grad, [0, *range(2, grad.dim())])

@@ -1,0 +1,39 @@
+"""Kernels whose sizeable temporaries have no rule. A run that meets one says so."""
+
+from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.footprints.script import Script, footprint
+
+_FAMILIES = {
+    "cuSOLVER's factorisations": (
+        "linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve linalg_lu linalg_qr "
+        "_linalg_svd _linalg_eigh linalg_eig _linalg_eigvals _linalg_solve_ex _linalg_det "
+        "_linalg_slogdet linalg_lstsq linalg_solve_triangular triangular_solve cholesky "
+        "cholesky_inverse _cholesky_solve_helper geqrf ormqr linalg_householder_product "
+        "linalg_matrix_exp linalg_ldl_factor_ex linalg_ldl_solve"
+    ),
+    "cuFFT": "_fft_r2c _fft_c2r _fft_c2c",
+    "unique, median, mode and isin": (
+        "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive median nanmedian "
+        "mode isin"
+    ),
+    "embedding bags": "_embedding_bag _embedding_bag_dense_backward _embedding_bag_forward_only",
+    "CTC and distance kernels": "_ctc_loss _ctc_loss_backward _cdist_backward _pdist_backward",
+    "masked selection and scattering": "masked_select masked_scatter_ put_",
+    "3D, dilated and transposed convolutions without cuDNN": (
+        "slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d"
+    ),
+    "attention over packed sequences": (
+        "_flash_attention_forward _flash_attention_backward _efficient_attention_forward "
+        "_efficient_attention_backward"
+    ),
+}
+
+
+def _note(family: str, names: str) -> None:
+    @footprint(*names.split())
+    def rule(script: Script, *arguments: object) -> None:
+        caveat(f"The temporaries of {family} are not counted")
+
+
+for _family in _FAMILIES.items():
+    _note(*_family)
