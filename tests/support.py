@@ -15,7 +15,7 @@ def environment(**changes):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if name not in ("PYTHONPATH", "USE_HUB_KERNELS")
+        if name not in ("PYTHONPATH", "USE_HUB_KERNELS", "TRITON_INTERPRET")
         and (name == "GPUTWIN_CACHE_DIR" or not name.startswith("GPUTWIN_"))
     }
     return kept | {name: str(value) for name, value in changes.items()}

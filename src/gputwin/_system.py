@@ -139,6 +139,11 @@ class Window:
         self._libc.munmap(ctypes.c_void_p(self.address), ctypes.c_size_t(self.size))
 
 
+def cache_folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.abspath(os.environ.get("GPUTWIN_CACHE_DIR") or os.path.join(home, "gputwin"))
+
+
 def address_of(memory: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 

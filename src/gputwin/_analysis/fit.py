@@ -74,7 +74,7 @@ def judge(cards: Iterable[Card], chosen: Card, run: Callable[[Card], Outcome]) -
             verdict = _by_kin(card, whole[family])
         if verdict is None:
             own = run(card)
-            if family not in whole:
+            if family not in whole or whole[family].failure:
                 whole[family] = run(card._replace(memory=MAX_MEMORY)) if own.out_of_memory else own
             verdict = _by_run(card, own, whole[family])
         verdicts[card.id] = verdict

@@ -5,6 +5,7 @@ import sys
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from gputwin import _system
 from gputwin._imports import when_imported
 from gputwin._system import SetupError
 
@@ -19,12 +20,46 @@ _installed = False
 
 def child_environment(machine: "Machine") -> dict[str, str]:
     """The variables with which every Python process gets this machine's GPUs."""
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    paths = [_STARTUP, *(path for path in paths if path != _STARTUP)]
-    # Transformers would otherwise download compiled CUDA kernels, which cannot run here.
-    hub_kernels = {"USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "0")}
-    identity = {MACHINE_VARIABLE: os.environ.get(MACHINE_VARIABLE) or os.urandom(8).hex()}
-    return machine.environment() | hub_kernels | identity | {"PYTHONPATH": os.pathsep.join(paths)}
+    defaults = {
+        MACHINE_VARIABLE: os.urandom(8).hex(),
+        "USE_HUB_KERNELS": "0",  # Transformers would download compiled CUDA kernels.
+        "TRITON_INTERPRET": "1",
+    }
+    chosen = {name: os.environ.get(name) or value for name, value in defaults.items()}
+    paths = {"PYTHONPATH": _put_first(_STARTUP, "PYTHONPATH"), "PATH": _put_first(_tools(), "PATH")}
+    return machine.environment() | chosen | paths
+
+
+def _put_first(folder: str, variable: str) -> str:
+    others = [path for path in os.environ.get(variable, "").split(os.pathsep) if path != folder]
+    return os.pathsep.join(filter(None, [folder, *others]))
+
+
+def _tools() -> str:
+    """A folder with an `nvidia-smi` that runs in this Python."""
+    import contextlib
+    import shlex
+    import zlib
+
+    folder = os.path.join(
+        _system.cache_folder(), f"tools-{zlib.crc32(os.fsencode(sys.executable)):08x}"
+    )
+    path, command = (
+        os.path.join(folder, "nvidia-smi"),
+        f"{shlex.quote(sys.executable)} -m gputwin._management.smi",
+    )
+    if not os.access(path, os.X_OK):
+        with contextlib.suppress(OSError):  # The bridge, which needs the cache more, says why.
+            os.makedirs(folder, exist_ok=True)
+            _system.write_atomically(path, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+            os.chmod(path, 0o755)
+    return folder
+
+
+def _serve_nvml() -> None:
+    from gputwin._management import nvml
+
+    nvml.patch()
 
 
 def activate(
@@ -41,16 +76,19 @@ def activate(
 
     _install(asked)
     os.environ.update(child_environment(asked))
+    when_imported("pynvml", _serve_nvml)
 
 
 def activate_lazily(machine: "Machine") -> None:
     """As `activate`, for a process that may never import torch."""
     os.environ.update(child_environment(machine))
+    when_imported("pynvml", _serve_nvml)
     when_imported("torch", _install_or_exit)
 
 
 def activate_on_import() -> None:
     when_imported("torch", _install_or_exit)
+    when_imported("pynvml", _serve_nvml)
     usual = sys.excepthook
 
     def explain(

@@ -61,9 +61,7 @@ def folder() -> Path:
         digest.update(source.read_bytes())
     python = importlib.machinery.EXTENSION_SUFFIXES[0]
     digest.update(repr((_FLAGS, torch.version.git_version, python)).encode())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = os.environ.get("GPUTWIN_CACHE_DIR") or os.path.join(home, "gputwin")
-    return Path(root, f"torch-{torch.__version__}-{digest.hexdigest()[:16]}").absolute()
+    return Path(_system.cache_folder(), f"torch-{torch.__version__}-{digest.hexdigest()[:16]}")
 
 
 def load() -> tuple[ModuleType, list[catalog.Entry]]:

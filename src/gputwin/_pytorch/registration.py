@@ -1,6 +1,8 @@
 """Deciding how each of CUDA's kernels is stood in for. `native/operator.h` carries that out."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,8 @@ _HIDDEN = "ldexp.Tensor", "ldexp.out", "ldexp_"
 # Whether these wait for the device depends on their arguments, or on a kernel that they call.
 _NEED_NOT_WAIT = "index.", "_ctc_loss", "linalg_lstsq", "repeat_interleave."
 
+_GENERIC = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+
 # These only pass their tensors on to a process group.
 _COLLECTIVES = "c10d::", "_c10d_functional", "_dtensor::"
 
@@ -56,16 +60,34 @@ def register(entries: list[Entry]) -> None:
     specs += [_on_host(f"aten::{name}", "CUDA") for name in _HIDDEN]
     specs.append(_in_python("aten::_cudnn_rnn", "AutocastCUDA", kernels.recurrent.under_autocast))
     listed = {(f"aten::{entry.name}", key) for entry in entries for key in entry.keys}
-    for key in KEYS:
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
-            in_python = f"{name.replace('::', '/')}/{key}" in torch.library._impls
-            if (name, key) not in listed and not in_python and not name.startswith(_COLLECTIVES):
-                specs.append(_unlisted(name, key))
+    specs += [_unlisted(*kernel) for kernel in _compiled_kernels() - listed]
     if OPTIONS.dry:
         BRIDGE.native.make_dry()
         specs += _before_the_cpu(entries)
     BRIDGE.native.register_operators(specs)
     BRIDGE.native.register_primitives()
+
+
+@contextlib.contextmanager
+def replacing_new_kernels() -> Iterator[None]:
+    """Around the loading of a library, whose operators may launch from a kernel for any device."""
+    kernels, operators = _compiled_kernels(), set(torch._C._dispatch_get_all_op_names())
+    yield
+    new = _compiled_kernels() - kernels
+    for name in set(torch._C._dispatch_get_all_op_names()) - operators:
+        if any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _GENERIC):
+            new.add((name, "CUDA"))
+    BRIDGE.native.register_operators([_unlisted(*kernel) for kernel in new])
+
+
+def _compiled_kernels() -> set[tuple[str, str]]:
+    return {
+        (name, key)
+        for key in KEYS
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)
+        if f"{name.replace('::', '/')}/{key}" not in torch.library._impls
+        and not name.startswith(_COLLECTIVES)
+    }
 
 
 def _before_the_cpu(entries: list[Entry]) -> list[Any]:
@@ -150,8 +172,9 @@ def _unlisted(name: str, key: str) -> Any:
     """A compiled CUDA kernel from outside the main list. It must never run."""
     if name.startswith("symm_mem"):
         return _refusal(name, key, "symmetric memory")
-    if key == "QuantizedCUDA" or not _has_kernel(name, key.replace("CUDA", "CPU")):
-        return _refusal(name, key, f"the compiled CUDA kernel of {name}")
+    for_cpu = torch._C._dispatch_has_kernel_for_dispatch_key(name, key.replace("CUDA", "CPU"))
+    if key == "QuantizedCUDA" or not (for_cpu or name.startswith("aten::")):
+        return _refusal(name, key, f"{name}, a kernel of a compiled CUDA extension,")
     return _on_host(name, key)
 
 

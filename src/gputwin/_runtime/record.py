@@ -25,7 +25,8 @@ ALLOCATED: Final = 0
 REQUESTED: Final = 1
 RESERVED: Final = 2
 OUT_OF_MEMORY: Final = 3
-_DEVICE_SLOTS: Final = 4
+RESERVED_NOW: Final = 4
+_DEVICE_SLOTS: Final = 5
 _SLOTS: Final = 16384
 
 
@@ -38,6 +39,7 @@ class DeviceLedger:
 
     def note_reserved(self, size: int) -> None:
         self.slots[RESERVED] = max(self.slots[RESERVED], size)
+        self.slots[RESERVED_NOW] = size
 
     def note_out_of_memory(self) -> None:
         self.slots[OUT_OF_MEMORY] += 1
@@ -143,6 +145,7 @@ class DevicePeaks(NamedTuple):
     requested: int
     reserved: int
     failures: int
+    reserved_now: int
 
 
 class ProcessRecord(NamedTuple):

@@ -17,7 +17,7 @@ def _swapped(*tensors: Tensor) -> list[Tensor]:
 
 
 def _padded(features: int) -> int:
-    return round_up(features, 32) if features <= 192 else 256
+    return round_up(features, 32 if features <= 128 else 64)
 
 
 def _splits(tiles: int, key_tiles: int) -> int:
@@ -50,7 +50,9 @@ def _flash(
     splits = _splits(batch * heads * ceil_div(length, 64), key_tiles)
     if splits > 1:
         rows = 4 * splits * batch * heads * length
-        script.take_all(rows, rows * _padded(features))
+        partial = script.take_all(rows, rows * _padded(features))
+        script.results()
+        script.drop(*partial)
 
 
 @footprint("_scaled_dot_product_flash_attention_backward.default")
@@ -84,6 +86,9 @@ def _efficient_backward(script: Script, *arguments: Any) -> None:
     batch, length, heads, features = query.shape
     half, widest = query.dtype in HALF_TYPES, max(features, value.shape[-1])
     script.contiguous(grad)
+    script.results(0, 1, 2)
+    if heads != key.shape[2]:
+        script.take_all(*(part.nbytes * heads // key.shape[2] for part in (key, value)))
     script.results()
     rows = 4 * batch * heads * length
     if half and BRIDGE.card.capability >= (8, 0):
@@ -98,5 +103,4 @@ def _efficient_backward(script: Script, *arguments: Any) -> None:
     if half and widest > 128:
         padded = round_up(features, tall) + round_up(value.shape[-1], tall)
         size += 4 * round_up(key.shape[1], wide) * padded
-    script.take(batch * heads * size)
-    script.drop(sums)
+    script.drop(sums, script.take(batch * heads * size))

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from gputwin._pytorch.bridge import BRIDGE
-from gputwin._pytorch.footprints.script import Script, accumulator, footprint
+from gputwin._pytorch.footprints.script import Script, accumulator, ceil_div, footprint
 from gputwin._pytorch.footprints.sorting import radix_sort, scan
 from gputwin._pytorch.rules import check
+from gputwin._units import round_up
 
 _FEW_INDICES = 3072
 _ROWS_PER_THREAD = 10
@@ -34,7 +35,14 @@ def _embedding_backward(
     script.briefly(count * size, scan(count, 4))
     script.take_all(segments * size, segments * size)
     script.briefly(scan(segments, size))
-    script.take_all(8, parts * size, parts * grad.shape[-1] * accumulator(grad.dtype))
+    script.take_all(8, parts * size)
+    width, wide = round_up(grad.shape[-1], 32), accumulator(grad.dtype)
+    blocks = ceil_div(segments * width, min(width, 1024))
+    crowded = 4 * blocks < parts and blocks < 4 * BRIDGE.card.multiprocessors
+    if crowded and not torch.are_deterministic_algorithms_enabled():  # It then adds atomically.
+        script.take_all(parts * size, rows * grad.shape[-1] * wide * (wide != grad.itemsize))
+    else:
+        script.take(parts * grad.shape[-1] * wide)
 
 
 @check("_index_put_impl_")

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.footprints.reductions import add_up
-from gputwin._pytorch.footprints.script import Script, accumulator, footprint
+from gputwin._pytorch.footprints.script import Script, accumulator, ceil_div, footprint
+from gputwin._pytorch.footprints.unknown import UNUSUAL_CONVOLUTIONS, note_unknown
 from gputwin._pytorch.kernels.convolution import CUDNN, layout
 
 
@@ -18,6 +20,7 @@ def _dropout(script: Script, *arguments: object) -> None:
 
 
 @footprint("_softmax.out", "_log_softmax.out", "nll_loss_forward.output", "nll_loss2d_forward")
+@footprint("reflection_pad2d.default", "upsample_bicubic2d_backward.grad_input", "im2col.default")
 def _dense_input(script: Script, x: Tensor, *rest: object) -> None:
     script.contiguous(x)
 
@@ -40,16 +43,25 @@ def _norm(script: Script, *arguments: object) -> None:
 
 
 @footprint("native_layer_norm_backward.default", "_fused_rms_norm_backward.default")
-def _norm_backward(script: Script, grad: Tensor, x: Tensor, *rest: object) -> None:
+def _norm_backward(script: Script, grad: Tensor, x: Tensor, *rest: Any) -> None:
     script.contiguous(x)
     script.results()
     script.contiguous(grad)
+    width = math.prod(rest[0])
+    rows = x.numel() // width
+    if (
+        rows > 1 << 16 and width // 32 < BRIDGE.card.multiprocessors // 2
+    ):  # Too narrow to fill the card.
+        script.take_all(
+            *[min(ceil_div(rows, 32), 1 << 15) * width * x.itemsize] * sum(rest[-1][1:])
+        )
 
 
 @footprint("native_group_norm.default")
 def _group_norm(
     script: Script, x: Tensor, weight: Any, bias: Any, n: int, c: int, *rest: Any
 ) -> None:
+    script.contiguous(x)
     script.results()
     if rest[0] > 1 and (weight is not None or bias is not None):
         script.briefly(*[n * c * accumulator(x.dtype)] * 2)
@@ -58,6 +70,7 @@ def _group_norm(
 @footprint("native_group_norm_backward.default")
 def _group_norm_backward(script: Script, grad: Tensor, x: Tensor, *rest: Any) -> None:
     n, c, _, groups, _ = rest[3:]
+    script.contiguous(grad, x)
     script.results()
     script.briefly(*(n * count * accumulator(x.dtype) for count in (c, c, groups, groups, c)))
 
@@ -72,16 +85,30 @@ def _pool_backward(script: Script, grad: Tensor, x: Tensor, *rest: object) -> No
     script.contiguous(x, grad, like=suggest_memory_format(x))
 
 
+@footprint("adaptive_max_pool2d.out", "adaptive_max_pool2d_backward.grad_input")
+def _dense_operands(script: Script, *arguments: object) -> None:
+    script.contiguous(*arguments)
+
+
+@footprint("bernoulli_.Tensor")
+def _toss(script: Script, x: Tensor, chances: Tensor, generator: object) -> None:
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    if chances.dtype != dtype or not chances.is_cuda:
+        script.take(chances.numel() * dtype.itemsize)
+
+
 @footprint(*CUDNN)
 def _cudnn(script: Script, x: Tensor, weight: Tensor, *rest: object) -> None:
     script.results()
     script.contiguous(weight, x, like=layout(x, weight))
 
 
-def _columns(weight: Tensor, sizes: list[int], stride: list[int], padding: list[int]) -> int:
-    """Without cuDNN, one sample at a time is unfolded into a matrix, unless it is one already."""
-    if set(weight.shape[2:]) == set(stride) == {1} and not any(padding):
-        return 0
+def _is_pointwise(weight: Tensor, stride: list[int], padding: list[int]) -> bool:
+    return set(weight.shape[2:]) == set(stride) == {1} and not any(padding)
+
+
+def _columns(weight: Tensor, sizes: list[int]) -> int:
+    """Without cuDNN, one sample at a time is unfolded into a matrix."""
     return int(math.prod(weight.shape[1:]) * math.prod(sizes) * weight.itemsize)
 
 
@@ -96,7 +123,7 @@ def _unfolding(
     ]
     script.contiguous(x, weight)
     script.results()
-    script.take(_columns(weight, sizes, stride, padding))
+    script.take(0 if _is_pointwise(weight, stride, padding) else _columns(weight, sizes))
     script.blas()
 
 
@@ -104,15 +131,18 @@ def _unfolding(
 def _convolution_backward(
     script: Script, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any
 ) -> None:
-    _, stride, padding, *_, wanted = rest
+    _, stride, padding, dilation, transposed, _, groups, wanted = rest
     with_cudnn = torch._C._get_cudnn_enabled()
     with script.scope():
         script.contiguous(
             x, weight, grad, like=layout(x, weight) if with_cudnn else torch.contiguous_format
         )
         script.results(0 if wanted[0] else 1)
-        if not with_cudnn:
-            script.take(_columns(weight, grad.shape[2:], stride, padding))
+        if not with_cudnn and (groups == 1 or groups != x.shape[1]):
+            if groups > 1 or transposed or x.dim() > 4 or max(dilation) > 1:
+                note_unknown(UNUSUAL_CONVOLUTIONS)
+            if wanted[0] or not _is_pointwise(weight, stride, padding):
+                script.take(_columns(weight, grad.shape[2:]))
             script.blas()
         script.results(1)
     script.results(2)

@@ -48,6 +48,8 @@ def reduce(script: Script, x: Tensor, dims: Dims, partial: int, vector: int = 4)
     chosen = [dims] if isinstance(dims, int) else dims or range(x.dim())
     reduced = {dim % max(x.dim(), 1) for dim in chosen}
     axes = _within_32_bits(list(zip(x.shape, x.stride(), strict=True)), x.itemsize)
+    if x.dtype in HALF_TYPES and partial > x.itemsize and math.prod(n for n, _ in axes) < x.numel():
+        script.take(partial * x.numel() // math.prod(x.shape[dim] for dim in reduced))
     inner = _merged(sorted((axes[dim] for dim in reduced if x.dim()), key=lambda axis: axis[1]))
     outer = _merged([axes[dim] for dim in reversed(range(x.dim())) if dim not in reduced])
     if not inner or not x.numel():
@@ -135,11 +137,12 @@ def _extreme(script: Script, x: Tensor, *out: Tensor) -> None:
     reduce(script, model(x.shape, x.dtype), None, x.itemsize)
 
 
-@footprint("mse_loss.out", "smooth_l1_loss.out")
+@footprint("mse_loss.out", "smooth_l1_loss.out", "huber_loss.default")
 def _loss(script: Script, x: Tensor, target: Tensor, reduction: int, *rest: Any) -> None:
     if reduction:
-        losses = model(torch.broadcast_shapes(x.shape, target.shape), rest[-1].dtype)
+        losses = model(torch.broadcast_shapes(x.shape, target.shape), torch.result_type(x, target))
         script.take(losses.nbytes)
+        script.results()
         add_up(script, losses, None)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.footprints.reductions import add_up, model, reduce
 from gputwin._pytorch.footprints.script import Script, ceil_div, footprint
+from gputwin._pytorch.footprints.unknown import note_unknown
 from gputwin._units import round_up
 
 _SORTED_IN_PLACE = 4096
@@ -49,6 +50,7 @@ def _sort(script: Script, x: Tensor, dim: int) -> None:
         elif count // length < 128:
             script.take_all(8 * count, 8 * count)
             script.briefly(x.nbytes, radix_sort(count, key, 8))
+            script.briefly(radix_sort(count, 8, 0, (count // length).bit_length()))
         else:
             script.briefly(8 * count, _storage(x.nbytes, 8 * count))
 
@@ -76,6 +78,14 @@ def _top(
     if ordered and k > _SORTED_IN_PLACE:
         script.take_all(out[1].nbytes, out[0].nbytes)
         _sort(script, out[0], dim)
+
+
+@footprint("isin.Tensor_Tensor_out")
+def _membership(script: Script, x: Tensor, candidates: Tensor, *rest: object) -> None:
+    if candidates.numel() < 10 * x.numel() ** 0.145:  # With so few, all pairs are compared.
+        script.take(x.numel() * candidates.numel())
+    else:
+        note_unknown("isin")
 
 
 @footprint("cumsum.out", "cumprod.out")

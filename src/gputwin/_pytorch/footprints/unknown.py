@@ -3,6 +3,7 @@
 from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.footprints.script import Script, footprint
 
+UNUSUAL_CONVOLUTIONS = "3D, grouped, dilated and transposed convolutions without cuDNN"
 _FAMILIES = {
     "cuSOLVER's factorisations": (
         "linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve linalg_lu linalg_qr "
@@ -12,14 +13,14 @@ _FAMILIES = {
         "linalg_matrix_exp linalg_ldl_factor_ex linalg_ldl_solve"
     ),
     "cuFFT": "_fft_r2c _fft_c2r _fft_c2c",
-    "unique, median, mode and isin": (
+    "unique, median and mode": (
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive median nanmedian "
-        "mode isin"
+        "mode"
     ),
     "embedding bags": "_embedding_bag _embedding_bag_dense_backward _embedding_bag_forward_only",
     "CTC and distance kernels": "_ctc_loss _ctc_loss_backward _cdist_backward _pdist_backward",
     "masked selection and scattering": "masked_select masked_scatter_ put_",
-    "3D, dilated and transposed convolutions without cuDNN": (
+    UNUSUAL_CONVOLUTIONS: (
         "slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d"
     ),
     "attention over packed sequences": (
@@ -29,10 +30,14 @@ _FAMILIES = {
 }
 
 
+def note_unknown(family: str) -> None:
+    caveat(f"The temporaries of {family} are not counted")
+
+
 def _note(family: str, names: str) -> None:
     @footprint(*names.split())
     def rule(script: Script, *arguments: object) -> None:
-        caveat(f"The temporaries of {family} are not counted")
+        note_unknown(family)
 
 
 for _family in _FAMILIES.items():

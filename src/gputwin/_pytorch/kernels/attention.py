@@ -238,10 +238,11 @@ def _efficient_backward(
     ]
     grads = _gradients(problems, batch.spans, grad, out, sums, of_bias)
     of_inputs = [g.transpose(1, 2).to(query.dtype).contiguous() for g in grads[:3]]
-    return [
-        *of_inputs,
-        grads[3].sum_to_size(bias.shape).to(bias.dtype) if of_bias and bias is not None else None,
-    ]
+    if not of_bias or bias is None:
+        return [*of_inputs, None]
+    columns = bias.shape[-1]  # CUDA pads the rows of this gradient.
+    padded = bias.new_empty(*bias.shape[:-1], round_up(columns, 16))[..., :columns]
+    return [*of_inputs, padded.copy_(grads[3].sum_to_size(bias.shape))]
 
 
 @kernel("_scaled_dot_product_efficient_attention")

@@ -97,3 +97,36 @@ def _log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
 def _histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     """CUDA counts integers too."""
     return torch.histc(x if x.is_floating_point() else x.double(), bins, low, high).to(x.dtype)
+
+
+@kernel("binary_cross_entropy.default")
+def _binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    """CUDA keeps a reduced loss in the memory that held all the terms."""
+    terms = aten.binary_cross_entropy(x, target, weight, 0)
+    if not reduction or not terms.numel():
+        return aten.binary_cross_entropy(x, target, weight, reduction) if reduction else terms
+    return terms.as_strided((), ()).copy_(terms.mean() if reduction == 1 else terms.sum())
+
+
+@kernel("count_nonzero.dim_IntList", on_device=True)
+def _count_nonzero(x: Tensor, dims: list[int]) -> Tensor:
+    return (x != 0).sum(dims)
+
+
+def _embedding_bag(operator: Any) -> Callable[..., tuple[Tensor, ...]]:
+    def compute(weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        """CUDA always tells each index's bag and each bag's size, but maxima only if any."""
+        out, _, _, maxima = operator(weight, indices, offsets, *rest)
+        positions = torch.arange(len(indices), dtype=indices.dtype, device=indices.device)
+        bags = torch.searchsorted(offsets.contiguous(), positions, right=True).sub_(1)
+        counted = (indices != rest[-1]).to(offsets.dtype)
+        sizes = torch.zeros_like(offsets).index_add_(0, bags.clamp_min(0), counted)
+        return out, bags.to(indices.dtype), sizes, maxima if rest[1] == 2 else indices.new_empty(0)
+
+    return compute
+
+
+kernel("_embedding_bag.default")(_embedding_bag(aten._embedding_bag))
+kernel("_embedding_bag_forward_only.default")(_embedding_bag(aten._embedding_bag_forward_only))

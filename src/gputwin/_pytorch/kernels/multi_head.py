@@ -30,20 +30,21 @@ def _attend(
         query.shape == key.shape == value.shape, "expected `query`/`key`/`value` shapes to match"
     )
     if query is key is value:
-        parts = functional.linear(query, weight, bias).chunk(3, -1)
+        packed = functional.linear(query, weight, bias)
     else:
-        parts = tuple(map(functional.linear, (query, key, value), weight.chunk(3), bias.chunk(3)))
-    q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-    weights = None
+        inputs = query, key, value
+        packed = torch.cat(list(map(functional.linear, inputs, weight.chunk(3), bias.chunk(3))), -1)
+    packed, weights = packed.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4), None
     if mask is None and not need_weights:
-        mixed = functional.scaled_dot_product_attention(q, k, v)
+        mixed = functional.scaled_dot_product_attention(*packed)
     else:
-        scores = (q @ k.mT).mul_((width // heads) ** -0.5)
+        packed = packed.contiguous()
+        weights = (packed[0] @ packed[1].mT).mul_((width // heads) ** -0.5)
         if mask is not None:
             hidden = mask.bool()[:, None, None] if mask_type == _PADDING else mask.bool()
-            scores.masked_fill_(hidden, -torch.inf)
-        scores = scores.softmax(-1)
-        mixed = scores @ v
-        if need_weights:
-            weights = scores.mean(1) if average else scores
-    return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+            weights.masked_fill_(hidden, -torch.inf)
+        torch._softmax(weights, -1, False, out=weights)
+        mixed = torch.matmul(weights, packed[2], out=packed[0])
+        weights = weights if need_weights else None
+    result = functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
+    return result, weights.mean(1) if weights is not None and average else weights

@@ -106,7 +106,7 @@ inline const at::Generator& default_generator(c10::DeviceIndex device) {
 
 // What random kernels draw from when they are given no generator: in a graph, the captured one.
 inline thread_local const at::Generator* replayed_generator = nullptr;
-inline thread_local bool rehearsing = false;  // A kernel runs only to tell its results' shapes.
+inline thread_local bool rehearsing = false;  // A kernel's values and failures do not count.
 
 inline Generator* chosen_generator(const std::optional<at::Generator>& given) {
   return at::get_generator_or_default<Generator>(given, replayed_generator ? *replayed_generator : default_generator(-1));

@@ -124,7 +124,7 @@ class Kernel {
     try {
       survey.half ? compute_half(stack, survey) : compute_as_given(stack, survey);
     } catch (const c10::Error& error) {
-      ask("reword_failure", spec.name, error.what_without_backtrace());
+      if (!rehearsing) ask("reword_failure", spec.name, error.what_without_backtrace());
       throw;
     }
   }

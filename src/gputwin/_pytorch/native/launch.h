@@ -120,7 +120,9 @@ class Launch {
   void run_dry() {
     Stack arguments = kernel_.arguments(stack_).vec();
     std::shared_ptr<const Plan> shapes = plan();
-    bool large = any_tensor(arguments, is_large);
+    bool large = any_tensor(arguments, [](const at::Tensor& tensor) {
+      return is_large(tensor) || (tensor.numel() > kMostReals && skipped.of(tensor) == Value::Skipped);
+    });
     if (shapes && shapes->known) large = large || any_tensor(shapes->results, is_large);
     if (large && allocate_only(shapes.get())) {
       if (Generator* drawn = kernel_.generator(arguments)) drawn->advance();
@@ -132,7 +134,7 @@ class Launch {
         for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { real &= skipped.settle(tensor); });
     if (real) {
       compute();
-    } else if (!succeeds([&] { compute(); })) {  // A stand-in may be out of some range.
+    } else if (!succeeds([&] { Rehearsal tentative; compute(); })) {  // A stand-in may be out of some range.
       stack_.resize(first_);
       stack_.insert(stack_.end(), arguments.begin(), arguments.end());
       view_ = {};

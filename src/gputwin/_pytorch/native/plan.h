@@ -110,12 +110,18 @@ struct Plan {
     OnHost scope;
     Rehearsal rehearsal;
     WithoutTorchFunction plain;
-    kernel.convert(results, survey, at::kMeta, [&](const at::Tensor& tensor, bool) {
+    std::vector<at::Tensor> written;
+    kernel.convert(results, survey, at::kMeta, [&](const at::Tensor& tensor, bool writes) {
       at::Tensor model = at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) model = tensor;
+      if (writes) written.push_back(model);
       return models.emplace_back(model);
     });
+    if (kernel.slots.back().out) written.erase(written.begin(), written.end() - std::min(written.size(), kernel.op.schema().returns().size()));
     known = succeeds([&] { kernel.compute_shapes(results, survey); });
+    // Some kernels for models return a copy of what they write.
+    for (size_t n = 0; known && !kernel.makes_tensors && n < results.size() && n < written.size(); ++n)
+      if (results[n].isTensor()) results[n] = written[n];
     for (const c10::IValue& result : results) {
       for_each_tensor(result, [&](const at::Tensor& tensor) {
         known = known && HostView::is_dense(tensor);

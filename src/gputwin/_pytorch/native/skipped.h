@@ -13,10 +13,12 @@ enum class Value {
   Skipped,  // Whatever the memory held.
 };
 
+constexpr int64_t kMostReals = 1 << 16, kMostIntegers = 1 << 21;
+
 // Masks, positions and token ids steer a program, so far more of them are computed than of reals.
 inline bool is_large(const at::Tensor& tensor) {
   if (!HostView::is_dense(tensor)) return false;
-  return tensor.numel() > (c10::isIntegralType(tensor.scalar_type(), true) ? 1 << 21 : 1 << 16);
+  return tensor.numel() > (c10::isIntegralType(tensor.scalar_type(), true) ? kMostIntegers : kMostReals);
 }
 
 class Skipped {

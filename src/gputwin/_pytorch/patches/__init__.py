@@ -11,6 +11,7 @@ from gputwin._pytorch.patches import (
     compiler,
     devices,
     distributed,
+    extensions,
     graphs,
     libraries,
     memory,
@@ -18,6 +19,7 @@ from gputwin._pytorch.patches import (
     rehearsal,
     storage,
     streams,
+    triton,
     unavailable,
 )
 from gputwin._pytorch.patches.patcher import Patcher
@@ -36,5 +38,7 @@ def apply(backend: Backend) -> None:
     profiler.apply()
     unavailable.apply(patcher)
     compiler.apply()
+    triton.apply()
+    extensions.apply()
     rehearsal.apply()
     patcher.finish()

@@ -112,6 +112,7 @@ class DeviceAllocator:
         reclaim.release_pool(self.segments, self.default_pool)
         for pool in list(self.pools.values()):
             self._release_if_unused(pool)
+        self._ledger.note_reserved(self.stats.reserved_bytes.all.current)
 
     def retain_pool(self, id: PoolId) -> Pool:
         if id in self.pools:

@@ -1,0 +1,1 @@
+"""The virtual cards as NVIDIA's management tools show them: NVML and `nvidia-smi`."""
