@@ -78,6 +78,9 @@ assert functional.all_gather_tensor(own(1), 0, mesh["inner"]).tolist() == [1, 11
 future = dist.all_reduce(own(1), async_op=True).get_future()
 assert future.then(lambda done: done.value()[0] * 2).wait().item() == 24
 
+dist.all_reduce(x := own(1, 2), group=dist.new_group(backend="gloo"), async_op=True).wait()
+assert x.tolist() == [12, 14]
+
 x, graph = own(1), torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     dist.all_reduce(x, async_op=True).wait()

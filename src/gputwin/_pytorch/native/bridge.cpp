@@ -68,6 +68,7 @@ PYBIND11_MODULE(gputwin_bridge, module) {
   using namespace gputwin;
   module.def("autograd_has_started", &EngineProbe::started);
   module.def("drain_autograd_thread", &drain_autograd_thread);
+  module.def("before_backward", &before_backward);
   module.def("install", &install);
   module.def("register_operators", &register_operators);
   module.def("register_primitives", &register_primitives);

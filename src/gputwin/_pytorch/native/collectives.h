@@ -40,6 +40,7 @@ class Collectives final : public c10d::Backend {
   using Work = c10::intrusive_ptr<c10d::Work>;
   using Sizes = std::vector<int64_t>;
   py::handle communicator_;  // Never dropped: shutting down empties it.
+  std::string name_;
 
   template <class... Arguments>
   Work run(const char* name, Arguments&&... arguments) {
@@ -47,10 +48,11 @@ class Collectives final : public c10d::Backend {
   }
 
  public:
-  Collectives(int rank, int size, py::object communicator) : Backend(rank, size), communicator_(communicator.release()) {}
+  Collectives(int rank, int size, py::object communicator, std::string name)
+      : Backend(rank, size), communicator_(communicator.release()), name_(std::move(name)) {}
 
-  const std::string getBackendName() const override { return "nccl"; }
-  bool supportsSplitting() const override { return true; }
+  const std::string getBackendName() const override { return name_; }
+  bool supportsSplitting() const override { return name_ == "nccl"; }
   bool supportsCoalescing() const override { return true; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return call_method<uint64_t>(communicator_, "count"); }
@@ -62,7 +64,7 @@ class Collectives final : public c10d::Backend {
   void startCoalescing() override { call_method<void>(communicator_, "begin_batch"); }
   Work endCoalescing() override { return run("end_batch"); }
 
-  c10::intrusive_ptr<Options> getBackendOptions() override { return c10::make_intrusive<Options>("nccl"); }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return c10::make_intrusive<Options>(name_); }
 
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override {
@@ -146,7 +148,7 @@ inline bool launch_outside(const Tensors& reads, const Tensors& writes) {
 
 inline void define_collectives(py::module_ module) {
   py::class_<Collectives, c10::intrusive_ptr<Collectives>, c10d::Backend>(module, "Collectives")
-      .def(py::init<int, int, py::object>());
+      .def(py::init<int, int, py::object, std::string>());
   c10d::TimerRegistry()->Register(
       at::kCUDA, [](c10::Device) { return std::unique_ptr<c10d::Timer>(new HostTimer); }, c10::REGISTRY_PREFERRED);
 }

@@ -4,6 +4,7 @@
 #include "scratch.h"
 #include "skipped.h"
 #include "tape.h"
+#include "teams.h"
 
 namespace gputwin {
 
@@ -54,6 +55,7 @@ class Launch {
   }
 
   void compute() {
+    note_launch();
     kernel_.convert(stack_, survey_, at::kCPU,
                     [&](const at::Tensor& tensor, bool written) { return view_.lend(tensor, written); });
     {

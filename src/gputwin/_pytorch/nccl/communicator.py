@@ -11,16 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
+from torch.distributed import ReduceOp
 
 from gputwin._pytorch.activation import MACHINE_VARIABLE
 from gputwin._pytorch.bridge import BRIDGE, caveat
 from gputwin._pytorch.kernels.elementwise import type_name
-from gputwin._pytorch.nccl.transport import Transport, require_reducible
+from gputwin._pytorch.nccl.transport import Transport
 from gputwin._pytorch.nccl.work import Work
 from gputwin._runtime.streams import Stream
 
 Tensors = list[Tensor]
 _UNSUPPORTED = torch.int16, torch.uint16, torch.uint32, torch.uint64
+_BITWISE = ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR
 _GATHERING = (
     "output tensor must have the same type as input tensor",
     "output tensor size must be equal to world_size times input tensor size",
@@ -36,35 +38,15 @@ def _require(holds: object, message: str, kind: type[Exception] = ValueError) ->
         raise kind(message)
 
 
-def _checked(*tensors: Tensor, any_order: bool = False) -> Tensors:
-    for tensor in tensors:
-        _require(
-            tensor.is_cuda and tensor.layout == torch.strided, "Tensors must be CUDA and dense"
-        )
-        if any_order:
-            dense = is_non_overlapping_and_dense_or_false(tensor)
-            _require(dense, "Tensors for P2P must be non-overlapping and dense")
-        else:
-            in_order = tensor.is_contiguous(memory_format=suggest_memory_format(tensor))
-            _require(in_order, "Tensors must be contiguous")
-        if tensor.dtype in _UNSUPPORTED:
-            name = type_name(tensor.new_empty(0, device="cpu"))
-            raise TypeError(
-                f"Input tensor data type is not supported for NCCL process group: {name}"
-            )
-    _require(len({t.device for t in tensors}) < 2, "Expecting all tensors on the same device")
-    return list(tensors)
-
-
 def _flat(tensor: Tensor) -> Tensor:
     """NCCL sees a tensor as the bytes that it spans."""
     return BRIDGE.native.host_alias(tensor).as_strided((tensor.numel(),), (1,))
 
 
 class Communicator:
-    def __init__(self, transport: Transport, is_fake: bool) -> None:
+    def __init__(self, transport: Transport, is_nccl: bool = True) -> None:
         self._transport = transport
-        self._rank, self._size, self._is_fake = transport.rank, transport.size, is_fake
+        self._rank, self._size, self._is_nccl = transport.rank, transport.size, is_nccl
         self._streams: dict[int, Stream] = {}
         self._connected: set[int] = set()
         self._receiving: list[Work] = []
@@ -75,14 +57,14 @@ class Communicator:
     # Collectives. A root of -1 means every rank.
 
     def broadcast(self, tensors: Tensors, root: int, own_stream: bool) -> Work:
-        (host,) = map(_flat, _checked(*tensors))
+        (host,) = map(_flat, self._checked(*tensors))
         uses = (tensors, []) if root == self._rank else ([], tensors)
         run = lambda: self._transport.broadcast(host, root)  # noqa: E731
         return self._launch("broadcast", *uses, run, own_stream, results=tensors)
 
     def reduce(self, tensors: Tensors, op: Any, root: int, own_stream: bool) -> Work:
-        hosts, receives = list(map(_flat, _checked(*tensors))), root in (-1, self._rank)
-        require_reducible(tensors[0].dtype, op)
+        hosts, receives = list(map(_flat, self._checked(*tensors))), root in (-1, self._rank)
+        self._require_reducible(tensors[0].dtype, op)
 
         def run() -> None:
             for host in hosts:
@@ -94,7 +76,7 @@ class Communicator:
         return self._launch(name, tensors, tensors * receives, run, own_stream, results=tensors)
 
     def gather(self, lists: list[Tensors], inputs: Tensors, root: int, own_stream: bool) -> Work:
-        (tensor,), outputs = _checked(*inputs), lists[0] if lists else []
+        (tensor,), outputs = self._checked(*inputs), lists[0] if lists else []
         host, targets = _flat(tensor), list(map(BRIDGE.native.host_alias, outputs))
         _require(
             len(outputs) == self._size * (root in (-1, self._rank)), "Incorrect output list size"
@@ -124,7 +106,7 @@ class Communicator:
 
     def scatter(self, outputs: Tensors, lists: list[Tensors], root: int, own_stream: bool) -> Work:
         inputs = lists[0] if lists else []
-        host, *sources = map(_flat, _checked(*outputs, *inputs))
+        host, *sources = map(_flat, self._checked(*outputs, *inputs))
         _require(len(inputs) == self._size * (root == self._rank), "Incorrect input list size")
         nothing = [host[:0]] * self._size
         targets = [*nothing[:root], host, *nothing[root + 1 :]]
@@ -134,9 +116,9 @@ class Communicator:
     def reduce_scatter(
         self, outputs: Tensors, lists: list[Tensors], op: Any, own_stream: bool
     ) -> Work:
-        (host,), (inputs,) = map(_flat, _checked(*outputs)), lists
+        (host,), (inputs,) = map(_flat, self._checked(*outputs)), lists
         _require(len(inputs) == self._size, "Incorrect input list size")
-        require_reducible(host.dtype, op)
+        self._require_reducible(host.dtype, op)
         sources = list(map(BRIDGE.native.host_alias, inputs))
 
         def run() -> None:
@@ -151,7 +133,7 @@ class Communicator:
         self, outputs: Tensors, inputs: Tensors, op: Any, own_stream: bool
     ) -> Work:
         pairs = self._wholes_and_parts(inputs, outputs, _SCATTERING)
-        require_reducible(inputs[0].dtype, op)
+        self._require_reducible(inputs[0].dtype, op)
 
         def run() -> None:
             for whole, part in pairs:
@@ -163,12 +145,12 @@ class Communicator:
 
     def exchange(self, outputs: Tensors, inputs: Tensors, own_stream: bool) -> Work:
         _require(len(outputs) == len(inputs) == self._size, "Incorrect list size")
-        _checked(*outputs, *inputs)
+        self._checked(*outputs, *inputs)
         targets, sources = list(map(_flat, outputs)), list(map(_flat, inputs))
         run = lambda: self._transport.exchange(targets, sources)  # noqa: E731
         # Ranks could differ on whether uneven messages are large enough for a dry run to skip.
         return self._launch(
-            "all_to_all", inputs, outputs, run, own_stream, always=not self._is_fake
+            "all_to_all", inputs, outputs, run, own_stream, always=not self._transport.is_fake
         )
 
     def exchange_rows(
@@ -183,7 +165,7 @@ class Communicator:
             )
             return list(whole.detach().split(rows))
 
-        _checked(output, tensor)
+        self._checked(output, tensor)
         work = self.exchange(parts(output, received), parts(tensor, sent), own_stream)
         work.results = [output]
         return work
@@ -192,9 +174,7 @@ class Communicator:
         if device is None:  # PyTorch's guess.
             device = min(self._connected, default=self._rank % torch.cuda.device_count())
         token = torch.zeros(1, device=torch.device("cuda", device))
-        work = self.reduce(
-            [token], torch.distributed.ReduceOp(torch.distributed.ReduceOp.SUM), -1, own_stream
-        )
+        work = self.reduce([token], ReduceOp(ReduceOp.SUM), -1, own_stream)
         work.blocks_host = True
         if not own_stream:
             work.wait()
@@ -203,12 +183,12 @@ class Communicator:
     # Point to point
 
     def send(self, tensors: Tensors, peer: int) -> Work:
-        (host,) = map(_flat, _checked(*tensors, any_order=True))
+        (host,) = map(_flat, self._checked(*tensors, any_order=True))
         run = lambda: self._transport.send(host, peer)  # noqa: E731
         return self._launch("send", tensors, [], run, True, results=tensors, with_all=False)
 
     def receive(self, tensors: Tensors, peer: int) -> Work:
-        (host,) = map(_flat, _checked(*tensors, any_order=True))
+        (host,) = map(_flat, self._checked(*tensors, any_order=True))
         _require(
             not torch.cuda.is_current_stream_capturing(),
             "gputwin cannot capture a receive",
@@ -245,11 +225,11 @@ class Communicator:
 
     def connect(self, device: int) -> None:
         """All ranks come here together, at their first collective or with `device_id=`."""
-        if device in self._connected:
+        if device in self._connected or not self._is_nccl:
             return
         self._connected.add(device)
         caveat("NCCL's own buffers, a few hundred MiB outside PyTorch's allocator, are not counted")
-        if self._is_fake:
+        if self._transport.is_fake:
             return
         properties = BRIDGE.session().properties(device)
         name = hashlib.sha256(f"{os.environ.get(MACHINE_VARIABLE)} {properties.uuid}".encode())
@@ -283,10 +263,42 @@ class Communicator:
                 self._receiving = []
                 self.close(in_order=True)
 
+    def _checked(self, *tensors: Tensor, any_order: bool = False) -> Tensors:
+        for tensor in tensors:
+            _require(
+                tensor.is_cuda and tensor.layout == torch.strided, "Tensors must be CUDA and dense"
+            )
+            if any_order or not self._is_nccl:
+                what = "Tensors for P2P" if any_order else "On gputwin, gloo's CUDA tensors"
+                _require(
+                    is_non_overlapping_and_dense_or_false(tensor),
+                    f"{what} must be non-overlapping and dense",
+                )
+            else:
+                in_order = tensor.is_contiguous(memory_format=suggest_memory_format(tensor))
+                _require(in_order, "Tensors must be contiguous")
+            if tensor.dtype in _UNSUPPORTED and self._is_nccl:
+                name = type_name(tensor.new_empty(0, device="cpu"))
+                raise TypeError(
+                    f"Input tensor data type is not supported for NCCL process group: {name}"
+                )
+        _require(len({t.device for t in tensors}) < 2, "Expecting all tensors on the same device")
+        return list(tensors)
+
+    def _require_reducible(self, dtype: torch.dtype, op: Any) -> None:
+        _require(
+            op.op not in _BITWISE or not self._is_nccl,
+            f"Cannot use ReduceOp.{op.op.name} with NCCL",
+        )
+        if dtype.is_floating_point and dtype.itemsize == 1 and BRIDGE.card.capability < (9, 0):
+            raise RuntimeError("Unsupported Float8 type for NCCL reduction")
+        if dtype == torch.bool and op.op == ReduceOp.AVG:
+            raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
+
     def _wholes_and_parts(
         self, wholes: Tensors, parts: Tensors, complaints: tuple[str, str]
     ) -> list[tuple[Tensor, Tensor]]:
-        _checked(*wholes, *parts)
+        self._checked(*wholes, *parts)
         for whole, part in zip(wholes, parts, strict=True):
             _require(whole.dtype == part.dtype, complaints[0], TypeError)
             _require(whole.numel() == part.numel() * self._size, complaints[1])
@@ -301,7 +313,8 @@ class Communicator:
     def _stream(self, device: int) -> Stream:
         if device not in self._streams:
             streams = BRIDGE.session().streams
-            self._streams[device] = streams.make_own(device, "NCCL's stream")
+            name = "NCCL's stream" if self._is_nccl else "gloo's stream"
+            self._streams[device] = streams.make_own(device, name)
             streams.before_waiting.append(self.finish)
         return self._streams[device]
 

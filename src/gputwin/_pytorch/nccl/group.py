@@ -46,8 +46,8 @@ class ProcessGroupNCCL(BRIDGE.native.Collectives):  # type: ignore[name-defined,
             carrier = c10d.FakeProcessGroup._create_internal(rank, size)
         else:
             carrier = c10d.ProcessGroupGloo(store, rank, size, self._options._timeout)
-        communicator = Communicator(Transport(carrier, rank, size), bool(OPTIONS.world_size))
-        super().__init__(rank, size, communicator)
+        communicator = Communicator(Transport(carrier, rank, size))
+        super().__init__(rank, size, communicator, "nccl")
         self._communicator = communicator
         _ALIVE.append(self)
 
@@ -73,6 +73,21 @@ class ProcessGroupNCCL(BRIDGE.native.Collectives):  # type: ignore[name-defined,
 
 # PyTorch keeps only the C++ half of a backend, and later asks for the Python half again.
 _ALIVE: list[ProcessGroupNCCL] = []
+
+
+def carry_gloo_too() -> None:
+    """gloo's own way with CUDA tensors is partly missing from the CPU wheel, where it crashes."""
+    register = c10d.ProcessGroup._register_backend
+
+    def register_backend(group: Any, device: Any, kind: Any, backend: Any = None) -> None:
+        register(group, device, kind, backend)
+        if device.type == "cuda" and isinstance(backend, c10d.ProcessGroupGloo):
+            rank, size = backend.rank(), backend.size()
+            communicator = Communicator(Transport(backend, rank, size), is_nccl=False)
+            stand_in = BRIDGE.native.Collectives(rank, size, communicator, "gloo")
+            register(group, device, c10d.ProcessGroup.BackendType.CUSTOM, stand_in)
+
+    c10d.ProcessGroup._register_backend = register_backend  # type: ignore[method-assign,assignment]
 
 
 def split(store: Any, rank: int, ranks: list[int], name: str, timeout: datetime.timedelta) -> Any:

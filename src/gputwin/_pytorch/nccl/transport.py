@@ -7,19 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from gputwin._pytorch.bridge import BRIDGE
-
 _Op = c10d.ReduceOp
-_BITWISE = _Op.BAND, _Op.BOR, _Op.BXOR
-
-
-def require_reducible(dtype: torch.dtype, op: Any) -> None:
-    if op.op in _BITWISE:
-        raise ValueError(f"Cannot use ReduceOp.{op.op.name} with NCCL")
-    if dtype.is_floating_point and dtype.itemsize == 1 and BRIDGE.card.capability < (9, 0):
-        raise RuntimeError("Unsupported Float8 type for NCCL reduction")
-    if dtype == torch.bool and op.op == _Op.AVG:
-        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -31,6 +19,7 @@ class Transport:
 
     def __init__(self, group: Any, rank: int, size: int) -> None:
         self.group, self.rank, self.size = group, rank, size
+        self.is_fake = isinstance(group, c10d.FakeProcessGroup)
         self._sends: collections.deque[Any] = collections.deque()
         self._to_self: collections.deque[Tensor] = collections.deque()
 
@@ -46,7 +35,7 @@ class Transport:
         elif kind != _Op.AVG:
             options.reduceOp = op
         self.group.allreduce([total], options).wait()
-        if kind == _Op.AVG and not isinstance(self.group, c10d.FakeProcessGroup):
+        if kind == _Op.AVG and not self.is_fake:
             total.div_(self.size, rounding_mode=None if total.is_floating_point() else "trunc")
         return total
 

@@ -1,5 +1,6 @@
 """Initialisation and devices."""
 
+import types
 from typing import Any
 
 import torch
@@ -48,6 +49,10 @@ def apply(patcher: Patcher, backend: Backend) -> None:
     }.items():
         patcher.replace(torch.cuda, name, new)
     torch.cuda._cached_device_count = None
+    engine = torch.autograd.Variable._execution_engine
+    methods = {name: getattr(engine, name) for name in dir(engine) if not name.startswith("__")}
+    methods["run_backward"] = BRIDGE.native.before_backward(engine.run_backward)
+    torch.autograd.Variable._execution_engine = types.SimpleNamespace(**methods)
 
 
 def _init() -> None:

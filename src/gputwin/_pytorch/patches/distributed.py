@@ -32,6 +32,7 @@ def _provide_nccl(patcher: Patcher) -> None:
     for module in c10d, dist.constants:
         module.default_pg_nccl_timeout = group.TIMEOUT
     c10d._NCCL_AVAILABLE = True
+    group.carry_gloo_too()
 
 
 @with_torch_errors
