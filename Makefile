@@ -8,7 +8,7 @@ RECORDING ?= gpu-check.json
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
 ALLOCATOR := $(wildcard src/gputwin/_runtime/allocator/*.py src/gputwin/_checks/*.py)
-.PHONY: demo test test-cuda-wheel lint build opinfo bench gpu-check gpu-compare clean
+.PHONY: demo test test-cuda-wheel lint build opinfo bench published gpu-check gpu-compare clean
 
 demo: .venv/built
 	.venv/bin/gputwin run examples/train_transformer.py
@@ -35,6 +35,11 @@ opinfo: .venv/built .venv-cuda/built
 
 bench: .venv/built
 	.venv/bin/python benchmarks/ratios.py
+	.venv/bin/gputwin run benchmarks/scaling.py
+	.venv/bin/python benchmarks/replay.py
+
+published: .venv/built
+	.venv/bin/python tools/published_figures.py
 
 # This installs nothing: it uses the Python on PATH, with its torch, CuPy and pytest.
 gpu-check:

@@ -1,4 +1,4 @@
-"""Time work on the virtual GPU beside its baseline, in turns, and print the ratios."""
+"""Time work on the virtual GPU beside its baseline, in turns: `ratios.py [WORD ...]`."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+Measure = Callable[[], float]
 WORKLOADS = str(Path(__file__).with_name("workloads.py"))
 PLAIN, TWIN = [sys.executable], [sys.executable, "-m", "gputwin", "run"]
 ROUNDS = 3
@@ -22,22 +23,31 @@ def duration(*command: str) -> float:
     return time.perf_counter() - start
 
 
-def against_cpu(name: str, baseline: str) -> tuple[Callable[[], float], Callable[[], float]]:
-    ours = partial(printed, *TWIN, WORKLOADS, name, "cuda")
-    return ours, partial(printed, *PLAIN, WORKLOADS, baseline, "cpu")
+def twin(name: str, *flags: str) -> Measure:
+    return partial(printed, *TWIN, *flags, WORKLOADS, name, "cuda")
 
 
-IMPORT_TORCH = partial(duration, *PLAIN, "-c", "import torch")
+def plain(name: str, device: str = "cpu") -> Measure:
+    return partial(printed, *PLAIN, WORKLOADS, name, device)
+
+
+def importing(module: str, python: list[str] = PLAIN) -> Measure:
+    return partial(duration, *python, "-c", f"import {module}")
+
+
 ROWS = {
-    "fp32 step / CPU": against_cpu("fp32", "fp32"),
-    "bf16 step / CPU fp32": against_cpu("bf16", "fp32"),
-    "fp16 step / CPU fp32": against_cpu("fp16", "fp32"),
-    "500 small operators / CPU": against_cpu("small", "small"),
-    "start-up / import torch": (partial(duration, *TWIN, "-c", "import torch"), IMPORT_TORCH),
-    "import gputwin.cuda / torch": (
-        partial(duration, *PLAIN, "-c", "import gputwin.cuda"),
-        IMPORT_TORCH,
-    ),
+    "fp32 step / CPU": (twin("fp32"), plain("fp32")),
+    "bf16 step / CPU fp32": (twin("bf16"), plain("fp32")),
+    "fp16 step / CPU fp32": (twin("fp16"), plain("fp32")),
+    "fp32 convolutions / CPU": (twin("conv"), plain("conv")),
+    "fp16 convolutions / CPU fp32": (twin("conv_fp16"), plain("conv")),
+    "500 small operators / CPU": (twin("small"), plain("small")),
+    "their graph replay / CPU": (twin("replayed"), plain("small")),
+    "four streams / CPU": (twin("streams"), plain("streams")),
+    "four streams, one row / CPU": (twin("streams_small"), plain("streams_small")),
+    "dry step / FakeTensorMode": (twin("large", "--dry"), plain("large", "fake")),
+    "start-up / import torch": (importing("torch", TWIN), importing("torch")),
+    "import gputwin.cuda / torch": (importing("gputwin.cuda"), importing("torch")),
 }
 
 if __name__ == "__main__":
@@ -46,4 +56,4 @@ if __name__ == "__main__":
             rounds = [[measure() for measure in pair] for _ in range(ROUNDS)]
             ours, baseline = map(min, zip(*rounds, strict=True))
             times = f"{ours * 1e3:.2f} ms / {baseline * 1e3:.2f} ms"
-            print(f"{title:30} {ours / baseline:5.2f}   ({times})")
+            print(f"{title:30} {ours / baseline:5.2f}   ({times})", flush=True)

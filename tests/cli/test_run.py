@@ -53,7 +53,7 @@ def test_the_report_has_each_device_and_peaks_that_no_reset_lowers(tmp_path):
         "peak_requested": 3 * MIB + 1,
         "peak_reserved": 20 * MIB,
     }
-    assert report["devices"] == [
+    assert [{key: d[key] for key in ("index", *card, *used)} for d in report["devices"]] == [
         {"index": 0, **card, **dict.fromkeys(used, 0)},
         {"index": 1, **card, **used},
     ]
@@ -84,7 +84,7 @@ def test_the_report_survives_any_ending(ending, code, tmp_path):
 
 def test_running_out_of_memory_is_reported(tmp_path):
     done, report = reported(tmp_path, ALLOCATE, "--memory", "20MiB", "--overhead", 0)
-    assert report["devices"][0]["out_of_memory"] and "out of memory" in done.stderr.splitlines()[-1]
+    assert report["devices"][0]["out_of_memory"] and "at least 10.00 MiB more" in done.stderr
 
 
 def test_children_see_the_same_gpus_and_end_up_in_the_report(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from support import output, python
 
 from gputwin import SetupError, cuda
+from gputwin._runtime.runtime import RUNTIME
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -31,6 +32,30 @@ def test_a_kernel_is_held_to_what_it_declares():
     with pytest.raises(TypeError, match="take storages"):
         cuda.launch(saxpy, reads=[np.zeros(1)])
     assert x.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("code", "touches"),
+    [
+        ("host[0, 1]", True),
+        ("host.sum()", True),
+        ("np.concatenate([host, host])", True),
+        ("host[::-1, 3].tolist()", True),
+        ("host[0] = 0", True),
+        ("np.add(1, 2, out=host[0])", True),
+        ("host[0, 1:].shape, np.shape(host), host.T", False),
+        ("host[1] += host[1, 2]", False),
+        ("host[1].fill(0)", False),
+    ],
+)
+def test_numpy_must_keep_off_pinned_memory_until_its_download_is_waited_for(code, touches):
+    names = {"np": np, "host": cuda.pinned_empty((2, 4))}
+    cuda.FloatStorage([1, 2, 3, 4]).numpy(names["host"][0], non_blocking=True)
+    exec(code, names)
+    kinds = [finding.kind for finding, _ in RUNTIME.record.take_findings()]
+    assert kinds == ["unsynced-host-access"] * touches
+    cuda.synchronize()
+    exec(code, names)
 
 
 @pytest.mark.parametrize("call", [cuda.current_blas_handle, cuda.use_for_cupy])

@@ -94,3 +94,13 @@ def test_cublas_has_a_workspace_for_each_thread_and_stream(tmp_path):
     """
     done = gputwin("run", script(tmp_path, code), env={"CUBLAS_WORKSPACE_CONFIG": ":1024:2"})
     assert output(done) == "2 2 4 6 0"
+
+
+PUBLISHED = json.loads((DATA / "hardware/figures.json").read_text())
+
+
+@pytest.mark.parametrize("case", PUBLISHED, ids=lambda case: case["run"])
+def test_figures_that_others_measured_on_real_gpus_are_met(case):
+    program = DATA / "hardware/programs.py", *case["run"].split()
+    done = gputwin("run", "--dry", "--gpu", case["gpu"], *program, env=case.get("env"))
+    assert json.loads(output(done)) == pytest.approx(case["bytes"], rel=case["tolerance"], abs=0)

@@ -9,6 +9,7 @@ import torch
 from support import fact, gputwin, output, python
 
 from gputwin import cuda
+from gputwin._pytorch.bridge import BRIDGE
 
 MIB = 2**20
 FOREVER = 10**13
@@ -81,6 +82,13 @@ def test_a_block_does_not_wait_for_work_that_came_after_its_free(empty_device):
         ("x.nonzero()", True),
         ("x[x > 0]", True),
         ("torch.ones(1).cuda()", True),
+        ("x.masked_fill(x > 0, x[0])", True),
+        ("x.repeat_interleave(x.long())", True),
+        ("torch.isin(x, x.repeat(10))", True),
+        ("x.to_sparse()", True),
+        ("x.masked_fill(x > 0, 1)", False),
+        ("x.repeat_interleave(x.long(), output_size=2)", False),
+        ("torch.isin(x, x)", False),
         ("x + 1", False),
         ("x[x.long()]", False),
         ("x.to('cpu', non_blocking=True)", False),
@@ -110,6 +118,22 @@ def test_a_pinned_block_is_not_reused_while_its_copy_may_be_running():
     torch.cuda.synchronize()
     assert other.data_ptr() != address == torch.zeros(70_001, pin_memory=True).data_ptr()
     assert list(torch.cuda.host_memory_stats()) == fact("host_memory_stats_keys.json")
+
+
+def test_an_observer_sees_the_memory_at_an_out_of_memory_error(monkeypatch):
+    monkeypatch.setattr(BRIDGE, "out_of_memory_observers", [])
+    seen, (free, total) = [], torch.cuda.mem_get_info()
+    torch._C._cuda_attach_out_of_memory_observer(lambda *facts: seen.append(facts))
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
+    assert [facts[:3] for facts in seen] == [(0, 1 << 40, total)] and seen[0][3] >= free
+
+
+def test_asking_for_the_blas_handle_allocates_its_workspace():
+    torch._C._cuda_clearCublasWorkspaces()
+    before = torch.cuda.memory_allocated()
+    assert torch.cuda.current_blas_handle() == torch.cuda.current_blas_handle() != 0
+    assert torch.cuda.memory_allocated() - before == 32 * MIB
 
 
 def test_host_memory_can_be_registered():

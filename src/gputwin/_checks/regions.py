@@ -1,10 +1,14 @@
 """The bytes of a strided view, and whether two views share any."""
 
+import operator
+from collections.abc import Callable
 from typing import Final
 
 Repeats = list[tuple[int, int]]  # A stride in bytes and a count, the outermost last.
 
 _MOST_STEPS: Final = 100_000  # Past this, two views are taken to be apart.
+# mypyc's own product of large numbers aborts the process if a signal's handler raises in it.
+_times: Final[Callable[[int, int], int]] = operator.mul
 
 
 class Region:
@@ -17,13 +21,13 @@ class Region:
         self.repeats: Repeats = repeats or []
         self.spans = [run]  # From the first byte to the last, with so many of the repeats.
         for stride, count in self.repeats:
-            self.spans.append(self.spans[-1] + stride * (count - 1))
+            self.spans.append(self.spans[-1] + _times(stride, count - 1))
         self.end = address + self.spans[-1]
 
     def size(self) -> int:
         size = self.run
         for _, count in self.repeats:
-            size *= count
+            size = _times(size, count)
         return size
 
     def equals(self, other: "Region") -> bool:
@@ -63,6 +67,6 @@ class _Search:
         for shift in range(least, most + 1):
             if self._steps > _MOST_STEPS:
                 break
-            if self.meets(offset + shift * stride, i, j):
+            if self.meets(offset + _times(shift, stride), i, j):
                 return True
         return False

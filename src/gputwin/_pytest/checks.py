@@ -32,6 +32,8 @@ class Checks:
                 options.gputwin_gpu, options.gputwin_gpus, options.gputwin_memory
             )
             self._ignores = findings.ignores(options.gputwin_ignore, str(config.rootpath))
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                activation.share_cores()
             activation.activate_lazily(self._machine)
         except (ValueError, _system.SetupError) as error:
             raise pytest.UsageError(f"gputwin: {error}") from None

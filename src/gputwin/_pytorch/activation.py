@@ -56,6 +56,15 @@ def _tools() -> str:
     return folder
 
 
+def share_cores() -> None:
+    """OpenMP's idle workers spin, which makes processes side by side ten times slower.
+
+    OpenMP reads this as torch is imported, so a process that has torch sets it for its children.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 def _serve_nvml() -> None:
     from gputwin._management import nvml
 
@@ -82,13 +91,16 @@ def activate(
 def activate_lazily(machine: "Machine") -> None:
     """As `activate`, for a process that may never import torch."""
     os.environ.update(child_environment(machine))
+    _watch_imports()
+
+
+def _watch_imports() -> None:
     when_imported("pynvml", _serve_nvml)
     when_imported("torch", _install_or_exit)
 
 
 def activate_on_import() -> None:
-    when_imported("torch", _install_or_exit)
-    when_imported("pynvml", _serve_nvml)
+    _watch_imports()
     usual = sys.excepthook
 
     def explain(
@@ -132,4 +144,5 @@ def _install(machine: "Machine") -> None:
         from gputwin._pytorch import install
 
         install.install(machine)
+        share_cores()
         _installed = True

@@ -77,6 +77,9 @@ class Backend:
     def query_stream(self, device: int, id: int) -> bool:
         return _stream(device, id).query()
 
+    def is_capturing(self, device: int, id: int) -> bool:
+        return _stream(device, id).capture is not None
+
     def synchronize_stream(self, device: int, id: int) -> None:
         BRIDGE.session().wait_for(_stream(device, id))
 

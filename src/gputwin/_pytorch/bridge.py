@@ -21,7 +21,10 @@ T = TypeVar("T")
 class Bridge:
     native: Any
     card: Card
-    _connected = False
+
+    def __init__(self) -> None:
+        self.out_of_memory_observers: list[Callable[..., object]] = []
+        self._connected = False
 
     def open(self, native: Any, card: Card) -> None:
         self.native, self.card = native, card
@@ -68,6 +71,8 @@ def translate(error: BaseException) -> BaseException:
     """The runtime's error, as the type that PyTorch would raise."""
     translated: BaseException
     if isinstance(error, OutOfMemoryError):
+        for observer in BRIDGE.out_of_memory_observers if error._facts else ():
+            observer(*error._facts)
         translated = torch.OutOfMemoryError(str(error))
     elif isinstance(error, DriverError):
         translated = torch.AcceleratorError(str(error))

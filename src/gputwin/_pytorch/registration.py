@@ -40,7 +40,7 @@ _COMPOSITE = "_foreach_", "split_with_sizes_copy.out", "_chunk_cat", "_grouped_m
 # These generic kernels call a CUDA one through a pointer, where the wheel has it.
 _HIDDEN = "ldexp.Tensor", "ldexp.out", "ldexp_"
 
-# Whether these wait for the device depends on their arguments, or on a kernel that they call.
+# Whether these wait for the device is up to `refusals/waits.py`, or to a kernel that they call.
 _NEED_NOT_WAIT = "index.", "_ctc_loss", "linalg_lstsq", "repeat_interleave."
 
 _GENERIC = "CompositeImplicitAutograd", "CompositeExplicitAutograd"

@@ -5,6 +5,7 @@ class OutOfMemoryError(RuntimeError):
     """The device cannot supply an allocation, even with the cache emptied."""
 
     __module__ = "gputwin.cuda"
+    _facts: tuple[int, ...] = ()  # The device, the size, the most allowed, and what was free.
 
 
 class DeferredCudaCallError(Exception):

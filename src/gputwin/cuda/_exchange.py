@@ -20,14 +20,15 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> ND
     """A NumPy array in cached, page-locked memory, with which `non_blocking` copies do not wait."""
     import numpy as np
 
-    from gputwin._interop import arrays
+    from gputwin._interop import arrays, watched
 
     kind, shape = np.dtype(dtype), np.broadcast_shapes(shape)
     if kind.hasobject:
         raise TypeError("pinned memory cannot hold Python objects")
     session, count = RUNTIME.session(), math.prod(shape)
     owner = Allocation(session.allocator, session.current_device(), count * kind.itemsize, None)
-    return arrays.view(owner.address, count, kind, owner).reshape(shape)
+    array = arrays.view(owner.address, count, kind, owner).reshape(shape)
+    return array.view(watched.WatchedArray) if session.monitor.enabled else array
 
 
 def from_dlpack(array: Any) -> Storage:

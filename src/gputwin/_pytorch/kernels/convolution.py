@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.bridge import BRIDGE, caveat
 from gputwin._pytorch.kernels.matmul import slow_half_types
 from gputwin._pytorch.rules import check, kernel, require, widen
 
@@ -26,7 +26,11 @@ widen(*CUDNN, *_OWN, "convolution_backward", dtypes=slow_half_types())
 
 @check(*CUDNN)
 def _start_cudnn(x: Tensor, *rest: object) -> None:
-    require(x.is_floating_point(), "GET was unable to find an engine to execute this computation")
+    has_engine = x.dtype != torch.bfloat16 or BRIDGE.card.capability >= (8, 0)
+    require(
+        x.is_floating_point() and has_engine,
+        "GET was unable to find an engine to execute this computation",
+    )
     caveat("cuDNN workspaces are not counted", "convolution")
 
 

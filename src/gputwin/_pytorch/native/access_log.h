@@ -25,7 +25,8 @@ struct Region {
   Region(const void* block, int64_t size)
       : base(reinterpret_cast<uintptr_t>(block)), address(base), run(size) {}
 
-  explicit Region(const at::TensorBase& tensor) : Region(tensor.storage().data(), tensor.itemsize()) {
+  explicit Region(const at::TensorBase& tensor)
+      : Region(tensor.storage().data(), tensor.itemsize()) {
     int64_t item = run;
     address += tensor.storage_offset() * item;
     if (!tensor.numel() || tensor.is_non_overlapping_and_dense()) {
@@ -34,7 +35,8 @@ struct Region {
     }
     c10::SmallVector<std::pair<int64_t, int64_t>, 8> sorted;
     for (int64_t dim = 0; dim < tensor.dim(); ++dim)
-      if (tensor.size(dim) > 1 && tensor.stride(dim)) sorted.emplace_back(tensor.stride(dim) * item, tensor.size(dim));
+      if (tensor.size(dim) > 1 && tensor.stride(dim))
+        sorted.emplace_back(tensor.stride(dim) * item, tensor.size(dim));
     std::sort(sorted.begin(), sorted.end());
     for (auto [stride, count] : sorted) {
       if (!dims && stride <= run) {
@@ -55,7 +57,8 @@ struct Region {
 
   py::tuple to_python() const {
     py::list repeats;
-    for (int dim = 0; dim < dims; ++dim) repeats.append(py::make_tuple(steps[dim].first, steps[dim].second));
+    for (int dim = 0; dim < dims; ++dim)
+      repeats.append(py::make_tuple(steps[dim].first, steps[dim].second));
     return py::make_tuple(base, address, run, repeats);
   }
 };
@@ -93,7 +96,8 @@ class AccessLog {
     for (const auto& [key, entry] : entries_) serials.push_back(entry.serial);
     std::nth_element(serials.begin(), serials.begin() + kMostEntries / 2, serials.end());
     for (auto entry = entries_.begin(); entry != entries_.end();)
-      entry = entry->second.serial <= serials[kMostEntries / 2] ? entries_.erase(entry) : std::next(entry);
+      entry = entry->second.serial <= serials[kMostEntries / 2] ? entries_.erase(entry)
+                                                                : std::next(entry);
   }
 
  public:
@@ -132,11 +136,15 @@ class AccessLog {
     {
       std::lock_guard<std::mutex> lock(mutex_);
       for (const auto& [key, entry] : entries_) taken.push_back(entry);
-      if (entries_.bucket_count() > 64) entries_ = {}; else entries_.clear();
+      if (entries_.bucket_count() > 64)
+        entries_ = {};
+      else
+        entries_.clear();
     }
     std::sort(taken.begin(), taken.end(), [](auto& a, auto& b) { return a.serial < b.serial; });
     py::list rows;
-    for (const Entry& e : taken) rows.append(py::make_tuple(e.serial, e.stream, e.site, int{e.use}, e.region.to_python()));
+    for (const Entry& e : taken)
+      rows.append(py::make_tuple(e.serial, e.stream, e.site, int{e.use}, e.region.to_python()));
     return rows;
   }
 
@@ -163,11 +171,14 @@ inline AccessLog& access_log = *new AccessLog;
 class Span {
   int64_t start_ = access_log.tracing.load(std::memory_order_relaxed) ? now() : 0;
 
-  static int64_t now() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
+  static int64_t now() {
+    return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+  }
 
  public:
   void end(const char* kind, std::string_view name) const {
-    if (start_) ask("trace", kind, name, int{current.device}, current.streams[current.device], start_, now());
+    if (start_)
+      ask("trace", kind, name, int{current.device}, current.streams[current.device], start_, now());
   }
 };
 

@@ -90,13 +90,16 @@ PYBIND11_MODULE(gputwin_bridge, module) {
     resize_storage(storage.unsafeGetStorageImpl(), size);
   });
   module.def("received_storage", [](int device, uintptr_t address, size_t size, py::object owner) {
-    c10::DataPtr data(reinterpret_cast<void*>(address), owner.release().ptr(), &drop_with_gil, gpu(device));
+    c10::DataPtr data(reinterpret_cast<void*>(address), owner.release().ptr(), &drop_with_gil,
+                      gpu(device));
     at::Storage storage({}, size, std::move(data));
     storage.unsafeGetStorageImpl()->set_received_cuda(true);
     return storage;
   });
-  module.def("was_received", [](at::Storage storage) { return storage.unsafeGetStorageImpl()->received_cuda(); });
-  module.def("forbid_resizing", [](at::Storage storage) { storage.unsafeGetStorageImpl()->set_resizable(false); });
+  module.def("was_received",
+             [](at::Storage storage) { return storage.unsafeGetStorageImpl()->received_cuda(); });
+  module.def("forbid_resizing",
+             [](at::Storage storage) { storage.unsafeGetStorageImpl()->set_resizable(false); });
   module.def("define_collectives", &define_collectives);
   module.def("launch_outside", &launch_outside);
   module.def("host_alias", [](const at::Tensor& tensor) {
@@ -106,14 +109,18 @@ PYBIND11_MODULE(gputwin_bridge, module) {
   module.def("make_dry", [] { dry = true; });
   module.def("is_large", &is_large);
   module.def("is_real", [](const at::Tensor& tensor) { return skipped.of(tensor) == Value::Real; });
+  module.def("need_blas_workspace", torch::wrap_pybind_function(&BlasHandle::need_workspace));
   module.def("forget_blas_workspaces", [] { ++BlasHandle::generation; });
-  py::class_<Tape>(module, "Tape").def(py::init<>()).def("__call__", torch::wrap_pybind_function_no_gil([](const Tape& tape) { tape.play(); }));
+  py::class_<Tape>(module, "Tape")
+      .def(py::init<>())
+      .def("__call__", torch::wrap_pybind_function_no_gil([](const Tape& tape) { tape.play(); }));
 
   // The runtime's `Probe` protocol.
   module.def("take", [] { return access_log.take(); });
   module.def("advance", [](int64_t launches) { return access_log.advance(launches); });
   module.def("set_quiet", [](int64_t stream) { access_log.set_quiet(stream); });
-  module.def("set_capturing", [](std::vector<int64_t> streams) { access_log.set_capturing(streams); });
+  module.def("set_capturing",
+             [](std::vector<int64_t> streams) { access_log.set_capturing(streams); });
   module.def("set_tracing", [](bool on) { access_log.tracing = on; });
   module.def("watch_frees", [] { access_log.frees_have_sites = true; });
   module.def("watch_host", &HostWatch::watch);

@@ -23,7 +23,8 @@ class Copy {
     const at::Tensor& host = upload_ ? source_ : target_;
     bool crosses = target_.device() != source_.device() && target_.numel();
     bool peers = crosses && !upload_ && !download_;
-    if (capturing_ && crosses && !peers) ask("require_pinned_for_capture", int{current.device}, host);
+    if (capturing_ && crosses && !peers)
+      ask("require_pinned_for_capture", int{current.device}, host);
     if (peers) ask("begin_peer_copy", int{target_.device().index()}, int{current.device});
     c10::SmallVector<c10::DataPtr, 2> staging;
     if (crosses) stage(staging, non_blocking);
@@ -33,14 +34,18 @@ class Copy {
     if (!download_) uses.emplace_back(Region(target_), kWrite);
     access_log.add(uses);
     if (!capturing_)
-      span.end("copy", upload_ ? "Memcpy HtoD" : download_ ? "Memcpy DtoH" : peers ? "Memcpy PtoP" : "Memcpy DtoD");
+      span.end("copy", upload_     ? "Memcpy HtoD"
+                       : download_ ? "Memcpy DtoH"
+                       : peers     ? "Memcpy PtoP"
+                                   : "Memcpy DtoD");
     if (peers) {
       ask("end_peer_copy", int{target_.device().index()}, int{current.device});
     } else if (crosses) {
       // Pageable memory in between takes the host's part out of the stream's hands.
       bool direct = !needs_staging() || (non_blocking && staged_on_device(host));
       in_python([&] {
-        interpreter.backend.attr("end_host_copy")(int{current.device}, Region(host).to_python(), download_, non_blocking, direct);
+        interpreter.backend.attr("end_host_copy")(int{current.device}, Region(host).to_python(),
+                                                  download_, non_blocking, direct);
       });
     }
   }
@@ -49,7 +54,8 @@ class Copy {
   // Only dense tensors of one type and layout cross the bus as they are.
   bool needs_staging() const {
     bool alike = target_.sizes() == source_.sizes() && target_.strides() == source_.strides();
-    bool flat = (alike && target_.is_non_overlapping_and_dense()) ||
+    bool flat =
+        (alike && target_.is_non_overlapping_and_dense()) ||
         (target_.is_contiguous() && source_.is_contiguous() && target_.numel() == source_.numel());
     return !(flat && target_.dtype() == source_.dtype());
   }
@@ -62,11 +68,14 @@ class Copy {
   void stage(c10::SmallVectorImpl<c10::DataPtr>& staging, bool non_blocking) const {
     bool peers = !upload_ && !download_;
     if (!needs_staging()) return;
-    if (peers && ask<bool>("can_access_peer", int{current.device}, int{target_.device().index()})) return;
+    if (peers && ask<bool>("can_access_peer", int{current.device}, int{target_.device().index()}))
+      return;
     const at::Tensor& converted = (non_blocking ? !upload_ : upload_) || peers ? target_ : source_;
     size_t size = target_.numel() * converted.itemsize();
     auto take = [&](const at::Tensor& end) {
-      if (!end.is_cuda() || (end.is_contiguous() && end.dtype() == converted.dtype() && end.numel() == target_.numel())) return;
+      if (!end.is_cuda() || (end.is_contiguous() && end.dtype() == converted.dtype() &&
+                             end.numel() == target_.numel()))
+        return;
       DeviceScope on(end.device().index());
       staging.push_back(device_memory.allocate(size));
     };

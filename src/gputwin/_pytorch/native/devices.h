@@ -138,6 +138,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override {
     return on<bool>(stream, "query_stream");
   }
+  bool isStreamCapturing(const c10::Stream& stream) const override {
+    return on<bool>(stream, "is_capturing");
+  }
   void synchronizeStream(const c10::Stream& stream) const override {
     on(stream, "synchronize_stream");
   }

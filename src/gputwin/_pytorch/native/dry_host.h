@@ -9,23 +9,30 @@ namespace gputwin {
 class DryHostOperator final : public c10::OperatorKernel {
   const Kernel& kernel_;
   c10::SafeKernelFunction usual_;
-  int64_t least_ = INT64_MAX;  // With a first argument of this size, it is skipped whatever its inputs.
+  int64_t least_ =
+      INT64_MAX;  // With a first argument of this size, it is skipped whatever its inputs.
 
-  static bool is_weight(const at::Tensor& tensor) { return is_large(tensor) && tensor.is_floating_point(); }
+  static bool is_weight(const at::Tensor& tensor) {
+    return is_large(tensor) && tensor.is_floating_point();
+  }
 
  public:
   DryHostOperator(Spec spec, const c10::OperatorHandle& op)
-      : kernel_(*new Kernel(std::move(spec), op)), usual_(op.getComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      : kernel_(*new Kernel(std::move(spec), op)),
+        usual_(op.getComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
     const std::string& name = op.operator_name().name;
-    if (name == "aten::copy_" || (kernel_.in_place && op.hasTag(at::Tag::nondeterministic_seeded))) least_ = 1 << 18;
+    if (name == "aten::copy_" || (kernel_.in_place && op.hasTag(at::Tag::nondeterministic_seeded)))
+      least_ = 1 << 18;
     if (name == "aten::fill_" || name == "aten::zero_") least_ = 1 << 24;
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     if (OnHost::active || forked) return usual_.callBoxed(op, keys, stack);
     Arguments arguments = kernel_.arguments(*stack);
-    bool initialises = least_ < INT64_MAX && is_weight(arguments[0].toTensor()) && arguments[0].toTensor().numel() >= least_;
-    bool unreal = any_tensor(arguments, [](const at::Tensor& t) { return skipped.of(t) == Value::Skipped; });
+    bool initialises = least_ < INT64_MAX && is_weight(arguments[0].toTensor()) &&
+                       arguments[0].toTensor().numel() >= least_;
+    bool unreal =
+        any_tensor(arguments, [](const at::Tensor& t) { return skipped.of(t) == Value::Skipped; });
     if (initialises || (unreal && any_tensor(arguments, is_weight))) {
       if (skip(*stack)) return;
     } else if (unreal) {
@@ -38,7 +45,9 @@ class DryHostOperator final : public c10::OperatorKernel {
  private:
   bool skip(Stack& stack) const {
     Arguments arguments = kernel_.arguments(stack);
-    if (any_tensor(arguments, [](const at::Tensor& t) { return !t.is_cpu() || !HostView::is_dense(t); })) return false;
+    if (any_tensor(arguments,
+                   [](const at::Tensor& t) { return !t.is_cpu() || !HostView::is_dense(t); }))
+      return false;
     std::shared_ptr<const Plan> plan = Plan::of(kernel_, arguments, {});
     if (!plan->known) return false;
     HostView view(c10::DispatchKey::CPU);

@@ -1,4 +1,5 @@
-// CUDA generators. The state is CUDA's, a seed and an offset; the numbers come from the CPU's engine.
+// CUDA generators. The state is CUDA's, a seed and an offset; the numbers come from the CPU's
+// engine.
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -25,9 +26,10 @@ class Generator final : public c10::GeneratorImpl {
 
   void set_current_seed(uint64_t seed) override {
     if (!access_log.is_capturing()) *state_ = {seed, 0};
-    TORCH_CHECK(seed == state_->seed,
-                "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new "
-                "seed is the same as the original seed.");
+    TORCH_CHECK(
+        seed == state_->seed,
+        "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new "
+        "seed is the same as the original seed.");
   }
   uint64_t current_seed() const override { return state_->seed; }
   uint64_t seed() override {
@@ -79,9 +81,10 @@ class Generator final : public c10::GeneratorImpl {
 
  private:
   static void refuse_in_capture(const char* method) {
-    TORCH_CHECK(!access_log.is_capturing(), "Cannot call CUDAGeneratorImpl::", method,
-                " during CUDA graph capture. If you need this call to be captured, please file an issue. "
-                "Current cudaStreamCaptureStatus: cudaStreamCaptureStatusActive");
+    TORCH_CHECK(
+        !access_log.is_capturing(), "Cannot call CUDAGeneratorImpl::", method,
+        " during CUDA graph capture. If you need this call to be captured, please file an issue. "
+        "Current cudaStreamCaptureStatus: cudaStreamCaptureStatusActive");
   }
 
   Generator* clone_impl() const override {
@@ -109,7 +112,8 @@ inline thread_local const at::Generator* replayed_generator = nullptr;
 inline thread_local bool rehearsing = false;  // A kernel's values and failures do not count.
 
 inline Generator* chosen_generator(const std::optional<at::Generator>& given) {
-  return at::get_generator_or_default<Generator>(given, replayed_generator ? *replayed_generator : default_generator(-1));
+  return at::get_generator_or_default<Generator>(
+      given, replayed_generator ? *replayed_generator : default_generator(-1));
 }
 
 // A CPU generator for one kernel, determined by the CUDA generator's state, which it advances.

@@ -31,7 +31,9 @@ struct Hooks final : at::CUDAHooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex device) const override {
     return device_count && ask<bool>("has_context", int{device});
   }
-  void deviceSynchronize(c10::DeviceIndex device) const override { guard.synchronizeDevice(device); }
+  void deviceSynchronize(c10::DeviceIndex device) const override {
+    guard.synchronizeDevice(device);
+  }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
     return default_generator(device);

@@ -99,8 +99,11 @@ class HostView {
       return known->host;
     }
     bool ours = tensor.is_cuda();
-    at::Tensor host = !ours ? tensor : is_dense(tensor) ? lend_dense(tensor, written)
-        : assemble(tensor, at::kCPU, [&](const at::Tensor& part) { return lend(part, written); });
+    at::Tensor host = !ours              ? tensor
+                      : is_dense(tensor) ? lend_dense(tensor, written)
+                                         : assemble(tensor, at::kCPU, [&](const at::Tensor& part) {
+                                             return lend(part, written);
+                                           });
     tensors_.add(tensor.unsafeGetTensorImpl(), host.unsafeGetTensorImpl(),
                  {tensor, host, written && ours});
     return host;
@@ -133,7 +136,8 @@ class HostView {
     for (const Lent& lent : tensors_.entries) {
       if (!lent.written || lent.device.sizes() == lent.host.sizes()) continue;
       lent.device.resize_(lent.host.sizes());
-      lent.device.unsafeGetTensorImpl()->set_sizes_and_strides(lent.host.sizes(), lent.host.strides());
+      lent.device.unsafeGetTensorImpl()->set_sizes_and_strides(lent.host.sizes(),
+                                                               lent.host.strides());
     }
   }
 
@@ -141,7 +145,8 @@ class HostView {
   template <class Visit>
   void for_each_use(Visit&& visit) const {
     for (const Lent& lent : tensors_.entries)
-      if (lent.device.key_set().has(home_) && is_dense(lent.device)) visit(lent.device, lent.written);
+      if (lent.device.key_set().has(home_) && is_dense(lent.device))
+        visit(lent.device, lent.written);
     for (const at::Tensor& tensor : made_) visit(tensor, true);
   }
 
@@ -171,7 +176,8 @@ class HostView {
   Pairs<Lent> tensors_;
   c10::SmallVector<at::Tensor, 3> made_;
 
-  static at::Tensor dense_like(const at::Tensor& model, c10::Storage storage, c10::DispatchKey key) {
+  static at::Tensor dense_like(const at::Tensor& model, c10::Storage storage,
+                               c10::DispatchKey key) {
     auto impl = c10::make_intrusive<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
                                                      model.dtype());
     impl->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
@@ -203,12 +209,12 @@ class HostView {
 
   c10::Storage adopt_storage(const c10::Storage& host) {
     if (Shared* known = storages_.find(host.unsafeGetStorageImpl())) return known->device;
-    c10::Allocator* memory = home_ == c10::DispatchKey::CUDA ? &device_memory : c10::GetCPUAllocator();
+    c10::Allocator* memory =
+        home_ == c10::DispatchKey::CUDA ? &device_memory : c10::GetCPUAllocator();
     c10::Storage device({}, host.nbytes(), memory, /*resizable=*/true);
     const void* data = host.device().is_cpu() ? host.data() : nullptr;
     if (data) std::memcpy(device.mutable_data(), data, host.nbytes());
-    storages_.add(device.unsafeGetStorageImpl(), host.unsafeGetStorageImpl(),
-                  {device, host, data});
+    storages_.add(device.unsafeGetStorageImpl(), host.unsafeGetStorageImpl(), {device, host, data});
     return device;
   }
 
@@ -217,11 +223,13 @@ class HostView {
                                 "gputwin does not support quantized tensors on its virtual GPUs");
     if (is_dense(host))
       return made_.emplace_back(dense_like(host, adopt_storage(host.storage()), home_));
-    return assemble(host, gpu(current.device), [&](const at::Tensor& part) { return adopt_new(part); });
+    return assemble(host, gpu(current.device),
+                    [&](const at::Tensor& part) { return adopt_new(part); });
   }
 
   void update_dense(const Lent& lent) {
-    c10::TensorImpl *device = lent.device.unsafeGetTensorImpl(), *host = lent.host.unsafeGetTensorImpl();
+    c10::TensorImpl *device = lent.device.unsafeGetTensorImpl(),
+                    *host = lent.host.unsafeGetTensorImpl();
     Shared* storage = storages_.find(host->storage().unsafeGetStorageImpl());
     if (!storage || !storage->device.is_alias_of(device->storage()))
       device->set_storage_keep_dtype(adopt_storage(host->storage()));
@@ -243,8 +251,9 @@ class HostView {
     }
     c10::DispatchKeySet keys(c10::computeDispatchKey(model.scalar_type(), model.layout(), device));
     at::Tensor result = model.is_sparse()
-        ? at::detail::make_tensor<at::SparseTensorImpl>(keys, model.dtype())
-        : at::detail::make_tensor<at::SparseCsrTensorImpl>(keys, device, model.layout(), model.dtype());
+                            ? at::detail::make_tensor<at::SparseTensorImpl>(keys, model.dtype())
+                            : at::detail::make_tensor<at::SparseCsrTensorImpl>(
+                                  keys, device, model.layout(), model.dtype());
     set_members(result, model, map);
     return result;
   }

@@ -1,5 +1,6 @@
 // Seeing the CPU's operators on pinned memory that a copy may still be using. A RecordFunction
-// callback covers all threads and every tensor over those bytes, and is on only while there are any.
+// callback covers all threads and every tensor over those bytes, and is on only while there are
+// any.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -16,8 +17,10 @@ class HostWatch {
   static inline at::CallbackHandle callback_ = 0;
 
   static bool is_watched(const at::Tensor& tensor) {
-    if (!tensor.is_cpu() || !tensor.has_storage() || tensor.key_set().has(c10::DispatchKey::Python) ||
-        tensor.key_set().has(c10::DispatchKey::Functionalize) || !tensor.unsafeGetTensorImpl()->storage().data())
+    if (!tensor.is_cpu() || !tensor.has_storage() ||
+        tensor.key_set().has(c10::DispatchKey::Python) ||
+        tensor.key_set().has(c10::DispatchKey::Functionalize) ||
+        !tensor.unsafeGetTensorImpl()->storage().data())
       return false;
     Region region(tensor);
     std::lock_guard<std::mutex> lock(mutex_);
@@ -31,7 +34,8 @@ class HostWatch {
   static bool touches_data(const at::RecordFunction& call) {
     std::string_view name = call.name();
     if (name == "aten::resolve_neg") return true;
-    if (name == "aten::copy_") return call.inputs()[0].toTensor().is_cpu() && call.inputs()[1].toTensor().is_cpu();
+    if (name == "aten::copy_")
+      return call.inputs()[0].toTensor().is_cpu() && call.inputs()[1].toTensor().is_cpu();
     if (name == "aten::set_" || name == "aten::is_set_to" || name == "aten::resize_") return false;
     auto op = c10::Dispatcher::singleton().findSchema(*call.operator_name());
     if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) return false;
@@ -46,7 +50,9 @@ class HostWatch {
       for_each_tensor(inputs[i], [&](const at::Tensor& tensor) {
         if (!is_watched(tensor) || !touches_data(call)) return;
         bool written = is_written(call.operator_schema()->arguments()[i]);
-        in_python([&] { interpreter.backend.attr("check_host_access")(Region(tensor).to_python(), written); });
+        in_python([&] {
+          interpreter.backend.attr("check_host_access")(Region(tensor).to_python(), written);
+        });
       });
     }
     return nullptr;
@@ -61,8 +67,9 @@ class HostWatch {
     }
     if (callback_ && !wanted) at::removeCallback(std::exchange(callback_, 0));
     if (wanted && !callback_)
-      callback_ = at::addGlobalCallback(
-          at::RecordFunctionCallback(&observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+      callback_ =
+          at::addGlobalCallback(at::RecordFunctionCallback(&observe).needsInputs(true).scopes(
+              {at::RecordScope::FUNCTION}));
   }
 };
 

@@ -91,8 +91,10 @@ Result call_method(py::handle object, const char* method, Arguments&&... argumen
   WithoutTorchFunction plain;
   return in_python([&]() -> Result {
     py::object result = object.attr(method)(std::forward<Arguments>(arguments)...);
-    if constexpr (std::is_same_v<Result, py::handle>) return result.release();
-    else if constexpr (!std::is_void_v<Result>) return result.template cast<Result>();
+    if constexpr (std::is_same_v<Result, py::handle>)
+      return result.release();
+    else if constexpr (!std::is_void_v<Result>)
+      return result.template cast<Result>();
   });
 }
 

@@ -1,4 +1,5 @@
-// Computing one operator on tensors that are not the device's: host aliases, or models with no data.
+// Computing one operator on tensors that are not the device's: host aliases, or models with no
+// data.
 #pragma once
 
 #include <ATen/Context.h>
@@ -79,13 +80,15 @@ class Kernel {
 
   Kernel(Spec given, const c10::OperatorHandle& handle)
       : spec(*new Spec(std::move(given))), op(handle), dense_key_(spec.key == "CUDA") {
-    static const std::set<std::string> operands{"self", "other", "min", "max", "exponent", "x", "n"};
+    static const std::set<std::string> operands{"self",     "other", "min", "max",
+                                                "exponent", "x",     "n"};
     bool random = op.hasTag(at::Tag::nondeterministic_seeded);
     for (const c10::Argument& argument : op.schema().arguments()) {
       c10::TypePtr type = argument.real_type();
       if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
       bool chance = random && (argument.name() == "p" || argument.name().starts_with("dropout"));
-      slots.push_back({type->kind(), is_written(argument), argument.is_out(), operands.contains(argument.name()), chance});
+      slots.push_back({type->kind(), is_written(argument), argument.is_out(),
+                       operands.contains(argument.name()), chance});
       in_place |= is_written(argument) && !argument.is_out();
     }
     for (const c10::Argument& result : op.schema().returns()) makes_tensors |= !result.alias_info();
@@ -96,9 +99,11 @@ class Kernel {
   // The generator that a call draws from, if it draws.
   Generator* generator(Arguments arguments) const {
     for (size_t i = 0; i < slots.size(); ++i)
-      if (slots[i].kind == c10::TypeKind::GeneratorType) return chosen_generator(arguments[i].toOptional<at::Generator>());
+      if (slots[i].kind == c10::TypeKind::GeneratorType)
+        return chosen_generator(arguments[i].toOptional<at::Generator>());
     for (size_t i = 0; i < slots.size(); ++i)
-      if (slots[i].chance && arguments[i].isDouble() && arguments[i].toDouble() > 0) return chosen_generator({});
+      if (slots[i].chance && arguments[i].isDouble() && arguments[i].toDouble() > 0)
+        return chosen_generator({});
     return nullptr;
   }
 
@@ -114,7 +119,8 @@ class Kernel {
       } else if (slots[i].kind == c10::TypeKind::DeviceObjType) {
         if (!value.isNone()) value = c10::Device(to);
       } else {
-        replace_tensors(value, [&](const at::Tensor& tensor) { return map(tensor, slots[i].written); });
+        replace_tensors(value,
+                        [&](const at::Tensor& tensor) { return map(tensor, slots[i].written); });
       }
     }
   }
@@ -125,6 +131,9 @@ class Kernel {
       survey.half ? compute_half(stack, survey) : compute_as_given(stack, survey);
     } catch (const c10::Error& error) {
       if (!rehearsing) ask("reword_failure", spec.name, error.what_without_backtrace());
+      throw;
+    } catch (const python_error& error) {
+      if (!rehearsing) ask("reword_failure", spec.name, error.what());
       throw;
     }
   }
@@ -142,7 +151,7 @@ class Kernel {
         return context.deterministicAlgorithms();
       case When::Tf32:
         return context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-            at::Float32Precision::TF32;
+               at::Float32Precision::TF32;
       default:
         return true;
     }
@@ -152,7 +161,8 @@ class Kernel {
     py::tuple result(arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
       bool dtype = slots[i].kind == c10::TypeKind::ScalarTypeType && arguments[i].isInt();
-      result[i] = dtype ? py::cast(arguments[i].toScalarType()) : torch::jit::toPyObject(arguments[i]);
+      result[i] =
+          dtype ? py::cast(arguments[i].toScalarType()) : torch::jit::toPyObject(arguments[i]);
     }
     return result;
   }
@@ -173,7 +183,9 @@ class Kernel {
  private:
   bool dense_key_;
 
-  bool has_python_kernel(const Survey& survey) const { return spec.kernel && applies(spec.kernel_when, survey); }
+  bool has_python_kernel(const Survey& survey) const {
+    return spec.kernel && applies(spec.kernel_when, survey);
+  }
 
   void compute_as_given(Stack& stack, const Survey& survey) const {
     if (has_python_kernel(survey)) {
@@ -196,7 +208,8 @@ class Kernel {
         if (!half || error.msg().find("not implemented for") == std::string::npos) throw;
       }
     }
-    call_widened(op.schema(), *half, arguments, [&](Stack& wide) { compute_as_given(wide, survey); });
+    call_widened(op.schema(), *half, arguments,
+                 [&](Stack& wide) { compute_as_given(wide, survey); });
     stack.resize(first);
     stack.insert(stack.end(), arguments.begin(), arguments.end());
   }

@@ -56,8 +56,9 @@ class Launch {
 
   void compute() {
     note_launch();
-    kernel_.convert(stack_, survey_, at::kCPU,
-                    [&](const at::Tensor& tensor, bool written) { return view_.lend(tensor, written); });
+    kernel_.convert(stack_, survey_, at::kCPU, [&](const at::Tensor& tensor, bool written) {
+      return view_.lend(tensor, written);
+    });
     {
       OnHost scope;
       kernel_.compute(stack_, survey_);
@@ -71,7 +72,8 @@ class Launch {
     if (prepared_) {
       Stack outs;
       for (size_t i = 0; i < kernel_.slots.size(); ++i) {
-        for_each_tensor(stack_[first_ + i], [&](const at::Tensor& t) { view_.pair(t, t, kernel_.slots[i].written); });
+        for_each_tensor(stack_[first_ + i],
+                        [&](const at::Tensor& t) { view_.pair(t, t, kernel_.slots[i].written); });
         if (kernel_.slots[i].out) outs.push_back(stack_[first_ + i]);
       }
       stack_.resize(first_);
@@ -123,7 +125,8 @@ class Launch {
     Stack arguments = kernel_.arguments(stack_).vec();
     std::shared_ptr<const Plan> shapes = plan();
     bool large = any_tensor(arguments, [](const at::Tensor& tensor) {
-      return is_large(tensor) || (tensor.numel() > kMostReals && skipped.of(tensor) == Value::Skipped);
+      return is_large(tensor) ||
+             (tensor.numel() > kMostReals && skipped.of(tensor) == Value::Skipped);
     });
     if (shapes && shapes->known) large = large || any_tensor(shapes->results, is_large);
     if (large && allocate_only(shapes.get())) {
@@ -133,17 +136,25 @@ class Launch {
     bool real = true;
     for (size_t i = 0; i < arguments.size(); ++i)
       if (!kernel_.slots[i].out && !overwrites(i))
-        for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { real &= skipped.settle(tensor); });
+        for_each_tensor(arguments[i],
+                        [&](const at::Tensor& tensor) { real &= skipped.settle(tensor); });
     if (real) {
       compute();
-    } else if (!succeeds([&] { Rehearsal tentative; compute(); })) {  // A stand-in may be out of some range.
+    } else if (!succeeds([&] {
+                 Rehearsal tentative;
+                 compute();
+               })) {  // A stand-in may be out of some range.
       stack_.resize(first_);
       stack_.insert(stack_.end(), arguments.begin(), arguments.end());
       view_ = {};
       if (allocate_only(shapes.get())) return mark_skipped();
-      if (kernel_.spec.waits || !kernel_.op.schema().returns().empty()) compute(); else stack_.resize(first_);
+      if (kernel_.spec.waits || !kernel_.op.schema().returns().empty())
+        compute();
+      else
+        stack_.resize(first_);
     }
-    if (!real && kernel_.spec.waits) ask("note_skipped_value", kernel_.op.hasTag(at::Tag::dynamic_output_shape));
+    if (!real && kernel_.spec.waits)
+      ask("note_skipped_value", kernel_.op.hasTag(at::Tag::dynamic_output_shape));
     view_.for_each_use([&](const at::Tensor& tensor, bool written) {
       if (written) skipped.mark(tensor, real ? Value::Real : Value::Derived);
     });
@@ -151,7 +162,8 @@ class Launch {
 
   bool overwrites(size_t slot) const {
     return slot == 0 && kernel_.in_place &&
-        (kernel_.spec.name.starts_with("aten::fill_.") || kernel_.op.hasTag(at::Tag::nondeterministic_seeded));
+           (kernel_.spec.name.starts_with("aten::fill_.") ||
+            kernel_.op.hasTag(at::Tag::nondeterministic_seeded));
   }
 
   // A small tensor that is updated in place keeps its value, as GradScaler's flag must. And `all`

@@ -18,13 +18,15 @@ struct LegacyType {
 
 inline void enable_legacy_type(py::handle type) {
   auto* legacy = reinterpret_cast<LegacyType*>(type.ptr());
-  TORCH_CHECK(type.attr("dtype").ptr() == legacy->dtype && type.attr("layout").ptr() == legacy->layout,
-              "this torch lays out its tensor types in a way that gputwin does not know");
+  TORCH_CHECK(
+      type.attr("dtype").ptr() == legacy->dtype && type.attr("layout").ptr() == legacy->layout,
+      "this torch lays out its tensor types in a way that gputwin does not know");
   legacy->is_cuda = false;
   for (PyGetSetDef* property = Py_TYPE(type.ptr())->tp_getset; property->name; ++property) {
     if (std::strcmp(property->name, "is_cuda") != 0) continue;
     property->get = [](PyObject* self, void*) {
-      return PyBool_FromLong(!!std::strstr(reinterpret_cast<PyTypeObject*>(self)->tp_name, ".cuda."));
+      return PyBool_FromLong(
+          !!std::strstr(reinterpret_cast<PyTypeObject*>(self)->tp_name, ".cuda."));
     };
   }
 }

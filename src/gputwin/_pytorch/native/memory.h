@@ -43,7 +43,8 @@ inline void* allocate_on(c10::DeviceIndex device, size_t size) {
   c10::StreamId id = current.streams[device];
   uintptr_t stream = id ? ask<uintptr_t>("stream_handle", int{device}, id) : 0;
   return in_python([&] {
-    py::int_ arguments[] = {py::int_(int{device}), py::int_(size), py::int_(stream), py::int_(Site::number_with_gil())};
+    py::int_ arguments[] = {py::int_(int{device}), py::int_(size), py::int_(stream),
+                            py::int_(Site::number_with_gil())};
     hand_over_freed();
     auto address = py::reinterpret_steal<py::object>(PyObject_Vectorcall(
         cache.allocate.ptr(), reinterpret_cast<PyObject**>(arguments), 4, nullptr));

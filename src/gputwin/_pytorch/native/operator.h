@@ -26,7 +26,8 @@ void install_operator(Spec spec) {
 
 class Operator final : public c10::OperatorKernel {
  public:
-  Operator(Spec spec, const c10::OperatorHandle& handle) : kernel_(*new Kernel(std::move(spec), handle)) {
+  Operator(Spec spec, const c10::OperatorHandle& handle)
+      : kernel_(*new Kernel(std::move(spec), handle)) {
     if (!spec_.delegate.empty())
       delegate_ = c10::Dispatcher::singleton().findSchema(parse_name(spec_.delegate));
     // PyTorch has no kernels of its own for this backend, so its table holds the generic one.
@@ -109,7 +110,8 @@ class Operator final : public c10::OperatorKernel {
         (survey.other_devices || (survey.cpu_scalars && spec_.mixing == Mixing::Ask))) {
       WithoutTorchFunction plain;
       in_python([&] {
-        interpreter.backend.attr("check_devices")(spec_.name, spec_.key, kernel_.to_python(arguments));
+        interpreter.backend.attr("check_devices")(spec_.name, spec_.key,
+                                                  kernel_.to_python(arguments));
       });
     }
     if (!spec_.missing.empty()) check_dtypes(arguments);
@@ -145,7 +147,8 @@ class Operator final : public c10::OperatorKernel {
     // A Python number may promote the tensor to a type that has a kernel.
     if (types.empty() || number_kind > kind_of(types[0])) return;
     for (const auto& [lacking, text] : spec_.missing)
-      TORCH_CHECK_NOT_IMPLEMENTED(c10::ArrayRef(lacking) != c10::ArrayRef<at::ScalarType>(types), text);
+      TORCH_CHECK_NOT_IMPLEMENTED(c10::ArrayRef(lacking) != c10::ArrayRef<at::ScalarType>(types),
+                                  text);
   }
 };
 

@@ -14,7 +14,8 @@ inline void add_shape(Hash& hash, const c10::IValue& value, bool with_reals) {
     const at::Tensor& tensor = value.toTensor();
     hash.add(tensor.key_set().raw_repr() + tensor.unsafeGetTensorImpl()->is_wrapped_number());
     hash.add(int(tensor.scalar_type()) << 16 | tensor.dim() << 8 | tensor.storage_offset() % 16);
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim) hash.add(scramble(tensor.size(dim)) + tensor.stride(dim));
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+      hash.add(scramble(tensor.size(dim)) + tensor.stride(dim));
   } else if (value.isList()) {
     for (const c10::IValue& item : value.toListRef()) add_shape(hash, item, with_reals);
     hash.add(value.toListRef().size());
@@ -23,7 +24,8 @@ inline void add_shape(Hash& hash, const c10::IValue& value, bool with_reals) {
   } else if (value.isDouble()) {
     hash.add(with_reals ? std::bit_cast<uint64_t>(value.toDouble()) + 3 : 3);
   } else {
-    hash.add(value.isString() ? std::hash<std::string>{}(value.toStringRef()) : 7 + 4 * value.isNone());
+    hash.add(value.isString() ? std::hash<std::string>{}(value.toStringRef())
+                              : 7 + 4 * value.isNone());
   }
 }
 
@@ -37,7 +39,8 @@ class ByShape {
   template <class Make>
   std::shared_ptr<const Answer> get(const Kernel& kernel, Arguments arguments, Make&& make) {
     Hash hash{reinterpret_cast<uintptr_t>(&kernel) + at::globalContext().deterministicAlgorithms()};
-    hash.add(int(c10::get_default_dtype_as_scalartype()) * 2 + at::globalContext().userEnabledCuDNN());
+    hash.add(int(c10::get_default_dtype_as_scalartype()) * 2 +
+             at::globalContext().userEnabledCuDNN());
     for (const c10::IValue& value : arguments) add_shape(hash, value, !kernel.in_place);
     {
       std::lock_guard<std::mutex> lock(mutex_);
@@ -82,7 +85,8 @@ struct Plan {
   std::vector<at::Tensor> models;  // Of the arguments, as the kernel leaves them.
   Stack results;
 
-  static std::shared_ptr<const Plan> of(const Kernel& kernel, Arguments arguments, const Survey& survey) {
+  static std::shared_ptr<const Plan> of(const Kernel& kernel, Arguments arguments,
+                                        const Survey& survey) {
     static auto& plans = *new ByShape<Plan>;
     if (!survey.dense || survey.to_host || kernel.spec.waits) return std::make_shared<const Plan>();
     return plans.get(kernel, arguments, [&] { return Plan(kernel, arguments, survey); });
@@ -112,20 +116,25 @@ struct Plan {
     WithoutTorchFunction plain;
     std::vector<at::Tensor> written;
     kernel.convert(results, survey, at::kMeta, [&](const at::Tensor& tensor, bool writes) {
-      at::Tensor model = at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+      at::Tensor model =
+          at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) model = tensor;
       if (writes) written.push_back(model);
       return models.emplace_back(model);
     });
-    if (kernel.slots.back().out) written.erase(written.begin(), written.end() - std::min(written.size(), kernel.op.schema().returns().size()));
+    if (kernel.slots.back().out)
+      written.erase(written.begin(),
+                    written.end() - std::min(written.size(), kernel.op.schema().returns().size()));
     known = succeeds([&] { kernel.compute_shapes(results, survey); });
     // Some kernels for models return a copy of what they write.
-    for (size_t n = 0; known && !kernel.makes_tensors && n < results.size() && n < written.size(); ++n)
+    for (size_t n = 0; known && !kernel.makes_tensors && n < results.size() && n < written.size();
+         ++n)
       if (results[n].isTensor()) results[n] = written[n];
     for (const c10::IValue& result : results) {
       for_each_tensor(result, [&](const at::Tensor& tensor) {
         known = known && HostView::is_dense(tensor);
-        for (const at::Tensor& model : models) known = known && (tensor.is_same(model) || !tensor.is_alias_of(model));
+        for (const at::Tensor& model : models)
+          known = known && (tensor.is_same(model) || !tensor.is_alias_of(model));
       });
     }
   }

@@ -18,7 +18,8 @@ at::Tensor make_empty(std::optional<c10::Device> device, std::optional<bool> pin
   context.lazyInitDevice(at::kCUDA);
   DeviceScope on(device ? device->index() : -1);
   at::Tensor result = make();
-  if (C10_UNLIKELY(context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory()))
+  if (C10_UNLIKELY(context.deterministicAlgorithms() &&
+                   context.deterministicFillUninitializedMemory()))
     at::native::fill_empty_deterministic_(result);
   return result;
 }
@@ -27,7 +28,8 @@ inline at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dty
                         std::optional<at::Layout>, std::optional<c10::Device> device,
                         std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
   return make_empty(device, pinned, [&] {
-    return at::detail::empty_generic(size, &device_memory, kCudaKeys, c10::dtype_or_default(dtype), format);
+    return at::detail::empty_generic(size, &device_memory, kCudaKeys, c10::dtype_or_default(dtype),
+                                     format);
   });
 }
 
@@ -63,7 +65,8 @@ inline void record_stream(at::Tensor& self, c10::Stream stream) {
 }
 
 inline void install_primitives() {
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, "gputwin", 0);
+  auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, "gputwin", 0);
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("_efficientzerotensor", TORCH_FN(zero_tensor));

@@ -36,12 +36,14 @@ class BlasHandle {
  public:
   static inline std::atomic<int64_t> generation;  // It changes when workspaces are dropped.
 
-  static void need_workspace() {
+  static int need_workspace() {
     static thread_local BlasHandle handle;
-    if (handle.generation_ == generation && handle.stream_ == current_stream_key()) return;
+    if (handle.generation_ == generation && handle.stream_ == current_stream_key())
+      return handle.number_;
     ask("need_blas_workspace", handle.number_, int{current.device});
     handle.generation_ = generation;
     handle.stream_ = current_stream_key();
+    return handle.number_;
   }
 };
 
@@ -55,7 +57,8 @@ class Scratch {
     script_ = scripts.get(kernel, arguments, [&] {
       WithoutTorchFunction plain;
       OnHost scope;
-      return in_python([&] { return kernel.spec.footprint(*kernel.to_python(arguments)).cast<Script>(); });
+      return in_python(
+          [&] { return kernel.spec.footprint(*kernel.to_python(arguments)).cast<Script>(); });
     });
   }
 
@@ -64,7 +67,8 @@ class Scratch {
     c10::SmallVector<bool, 8> done(stack.size() - first, false);
     auto place = [&](size_t n) {
       if (n < done.size() && !std::exchange(done[n], true))
-        replace_tensors(stack[first + n], [&](const at::Tensor& result) { return view.adopt(result); });
+        replace_tensors(stack[first + n],
+                        [&](const at::Tensor& result) { return view.adopt(result); });
     };
     if (script_) {
       std::vector<c10::DataPtr> taken;

@@ -65,7 +65,7 @@ class Site {
     while (frame) {
       PyCodeObject* code = PyFrame_GetCode(frame);
       hash.value = (hash.value ^ hash.value >> 29) * 0x9e3779b97f4a7c15 +
-          (reinterpret_cast<uintptr_t>(code) << 16) + PyFrame_GetLasti(frame);
+                   (reinterpret_cast<uintptr_t>(code) << 16) + PyFrame_GetLasti(frame);
       Py_DECREF(code);
       PyFrameObject* caller = PyFrame_GetBack(frame);
       Py_DECREF(frame);
@@ -74,7 +74,8 @@ class Site {
     if (collecting) PyGC_Enable();
     if (auto found = known.find(hash.value); found != known.end()) return found->second;
     auto number = describe().cast<int64_t>();
-    if (std::exchange(generation, number >> 32) != number >> 32 || known.size() > 1 << 18) known.clear();
+    if (std::exchange(generation, number >> 32) != number >> 32 || known.size() > 1 << 18)
+      known.clear();
     return known[hash.value] = number;
   }
 };

@@ -18,7 +18,8 @@ constexpr int64_t kMostReals = 1 << 16, kMostIntegers = 1 << 21;
 // Masks, positions and token ids steer a program, so far more of them are computed than of reals.
 inline bool is_large(const at::Tensor& tensor) {
   if (!HostView::is_dense(tensor)) return false;
-  return tensor.numel() > (c10::isIntegralType(tensor.scalar_type(), true) ? kMostIntegers : kMostReals);
+  return tensor.numel() >
+         (c10::isIntegralType(tensor.scalar_type(), true) ? kMostIntegers : kMostReals);
 }
 
 class Skipped {
@@ -61,7 +62,8 @@ class Skipped {
       std::erase_if(marks_, [](const auto& entry) { return entry.second.storage.expired(); });
       next_sweep_ = 2 * marks_.size() + 1024;
     }
-    auto& from = marks_.try_emplace(key, Marks{tensor.storage().getWeakStorageImpl()}).first->second.from;
+    auto& from =
+        marks_.try_emplace(key, Marks{tensor.storage().getWeakStorageImpl()}).first->second.from;
     int64_t start = region.address - region.base, end = region.end() - region.base;
     from.try_emplace(end, std::prev(from.upper_bound(end))->second);
     from.erase(from.lower_bound(start), from.find(end));

@@ -33,35 +33,38 @@ struct Rnn {
       TORCH_CHECK(steps.is_cpu(), "batch_sizes tensor should be on CPU, but got ", steps.device());
       batch_sizes = {steps.const_data_ptr<int64_t>(), static_cast<size_t>(steps.size(0))};
     }
-    std::tie(output, hy, cy, std::ignore, std::ignore) =
-        at::_cudnn_rnn(input, weights, (biased ? 4 : 2) + (projected != 0), {}, hx, cx, mode, hidden,
-                       projected, layers, batch_first, dropout, train, both_ways, batch_sizes, {});
+    std::tie(output, hy, cy, std::ignore, std::ignore) = at::_cudnn_rnn(
+        input, weights, (biased ? 4 : 2) + (projected != 0), {}, hx, cx, mode, hidden, projected,
+        layers, batch_first, dropout, train, both_ways, batch_sizes, {});
   }
 
   static void plain(Tensor& output, Tensor& hy, const Tensor& input, const Tensor& hx,
                     TensorList weights, bool biased, int64_t layers, double dropout, bool train,
                     bool both_ways, bool batch_first) {
     Tensor cy;
-    run(output, hy, cy, input, {}, hx, {}, weights, biased, layers, dropout, train, both_ways, batch_first);
+    run(output, hy, cy, input, {}, hx, {}, weights, biased, layers, dropout, train, both_ways,
+        batch_first);
   }
 
   static void packed(Tensor& output, Tensor& hy, const Tensor& input, const Tensor& steps,
                      const Tensor& hx, TensorList weights, bool biased, int64_t layers,
                      double dropout, bool train, bool both_ways) {
     Tensor cy;
-    run(output, hy, cy, input, steps, hx, {}, weights, biased, layers, dropout, train, both_ways, false);
+    run(output, hy, cy, input, steps, hx, {}, weights, biased, layers, dropout, train, both_ways,
+        false);
   }
 
-  static void with_cell(Tensor& output, Tensor& hy, Tensor& cy, const Tensor& input, TensorList state,
-                        TensorList weights, bool biased, int64_t layers, double dropout, bool train,
-                        bool both_ways, bool batch_first) {
+  static void with_cell(Tensor& output, Tensor& hy, Tensor& cy, const Tensor& input,
+                        TensorList state, TensorList weights, bool biased, int64_t layers,
+                        double dropout, bool train, bool both_ways, bool batch_first) {
     run(output, hy, cy, input, {}, state[0], state[1], weights, biased, layers, dropout, train,
         both_ways, batch_first);
   }
 
   static void packed_with_cell(Tensor& output, Tensor& hy, Tensor& cy, const Tensor& input,
-                               const Tensor& steps, TensorList state, TensorList weights, bool biased,
-                               int64_t layers, double dropout, bool train, bool both_ways) {
+                               const Tensor& steps, TensorList state, TensorList weights,
+                               bool biased, int64_t layers, double dropout, bool train,
+                               bool both_ways) {
     run(output, hy, cy, input, steps, state[0], state[1], weights, biased, layers, dropout, train,
         both_ways, false);
   }

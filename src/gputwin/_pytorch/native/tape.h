@@ -24,7 +24,8 @@ class Tape {
     std::optional<at::Generator> generator;
     if (Generator* drawn = kernel.generator(arguments)) {
       generator = at::make_generator<Generator>(current.device, drawn->state());
-      ask("capture_generator", int{current.device}, reinterpret_cast<uintptr_t>(drawn->state().get()));
+      ask("capture_generator", int{current.device},
+          reinterpret_cast<uintptr_t>(drawn->state().get()));
     }
     HostView view;
     std::vector<const void*> given;
@@ -36,7 +37,8 @@ class Tape {
         given.push_back(tensor.unsafeGetTensorImpl());
         if (tensor.is_cuda()) return view.lend(tensor, written);
         at::Tensor frozen = tensor.clone();  // A CPU scalar is a launch parameter.
-        if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) frozen.unsafeGetTensorImpl()->set_wrapped_number(true);
+        if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+          frozen.unsafeGetTensorImpl()->set_wrapped_number(true);
         return frozen;
       });
     }
@@ -80,7 +82,8 @@ class Tape {
   }
 
  private:
-  static constexpr const char* kRefusal = "gputwin cannot capture a kernel that makes a sparse or nested tensor";
+  static constexpr const char* kRefusal =
+      "gputwin cannot capture a kernel that makes a sparse or nested tensor";
 };
 
 }  // namespace gputwin

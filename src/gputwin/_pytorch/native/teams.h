@@ -11,8 +11,8 @@
 namespace gputwin {
 
 inline void dismiss_team() {
-  static auto pause = reinterpret_cast<int (*)(int)>(
-      dlsym(dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD) ?: RTLD_DEFAULT, "omp_pause_resource_all"));
+  static auto pause = reinterpret_cast<int (*)(int)>(dlsym(
+      dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD) ?: RTLD_DEFAULT, "omp_pause_resource_all"));
   if (pause) pause(/*omp_pause_soft=*/1);
 }
 

@@ -40,7 +40,8 @@ inline bool is_written(const c10::Argument& argument) {
 
 // `stack` holds host tensors, and the arguments alone.
 inline void call_widened(const c10::FunctionSchema& schema, at::ScalarType half,
-                         torch::jit::Stack& stack, c10::function_ref<void(torch::jit::Stack&)> call) {
+                         torch::jit::Stack& stack,
+                         c10::function_ref<void(torch::jit::Stack&)> call) {
   std::vector<std::pair<at::Tensor, at::Tensor>> written;  // Each with its wide stand-in.
   for (size_t i = 0; i < stack.size(); ++i) {
     const c10::Argument& argument = schema.arguments()[i];

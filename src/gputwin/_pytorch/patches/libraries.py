@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gputwin import cuda
-from gputwin._pytorch.bridge import with_torch_errors
+from gputwin._pytorch.bridge import BRIDGE, caveat, with_torch_errors
 from gputwin._pytorch.footprints.products import WORKSPACES
 from gputwin._pytorch.kernels import attention_choice
 from gputwin._pytorch.patches.patcher import Patcher, module_of
@@ -22,6 +22,7 @@ def apply(patcher: Patcher) -> None:
     torch.cuda.has_magma = True
     _provide_cudnn(patcher)
     patcher.provide_functions(
+        getCurrentBlasHandle=_blas_handle,
         clearCublasWorkspaces=WORKSPACES.clear,
         getCublasWorkspaceSize=WORKSPACES.chosen_size,
         setCublasWorkspaceSize=WORKSPACES.set_size,
@@ -33,6 +34,12 @@ def apply(patcher: Patcher) -> None:
         _can_use_mem_efficient_attention=functools.partial(_can_use, attention_choice.EFFICIENT),
         _can_use_cudnn_attention=functools.partial(_can_use, attention_choice.CUDNN),
     )
+
+
+def _blas_handle() -> int:
+    """Programs ask for this to have the workspace allocated early."""
+    caveat("current_blas_handle() gives a number that no cuBLAS can use")
+    return int(BRIDGE.native.need_blas_workspace()) + 1
 
 
 def _can_use(backend: int, params: Any, debug: bool) -> bool:

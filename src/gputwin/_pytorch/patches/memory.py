@@ -56,6 +56,12 @@ def apply(patcher: Patcher, backend: Backend) -> None:
         memoryMetadataSupported=lambda: True,
         getMemoryMetadata=lambda: _allocator().history.metadata,
         setMemoryMetadata=lambda text: setattr(_allocator().history, "metadata", str(text)),
+        attach_out_of_memory_observer=lambda observer: BRIDGE.out_of_memory_observers.append(
+            observer
+        ),
+        cudaCachingAllocator_enable=lambda on: (
+            None if on else unsupported("turning the cache off")()
+        ),
         getAllocatorBackend=lambda: "native",
         cudaCachingAllocator_is_enabled=lambda: True,
         cudaCachingAllocator_raw_alloc=lambda size, stream: cuda.caching_allocator_alloc(

@@ -7,12 +7,11 @@ from gputwin._pytorch.patches.patcher import Patcher
 
 _FEATURES = {
     "checkpoints of a memory pool": ("_cuda_getCheckpointState", "_cuda_setCheckpointPoolState"),
-    "observers of out-of-memory errors": ("_cuda_attach_out_of_memory_observer",),
     "custom CUDA allocators": (
         *("_cuda_customAllocator", "_cuda_changeCurrentAllocator", "_cuda_getAllocator"),
-        *("_cuda_cudaCachingAllocator_enable", "_cuda_cudaHostAllocator"),
+        "_cuda_cudaHostAllocator",
     ),
-    "handles of cuBLAS or cuSOLVER": ("_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle"),
+    "handles of cuSOLVER": ("_cuda_getCurrentSolverHandle",),
     "kernels compiled from CUDA source": ("_cuda_jiterator_compile_and_launch_kernel",),
     "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
     "torch.cuda.nccl (torch.distributed's nccl backend works)": (

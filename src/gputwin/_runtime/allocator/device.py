@@ -11,7 +11,6 @@ from gputwin._runtime.allocator.history import History, Log
 from gputwin._runtime.allocator.segments import Segments
 from gputwin._runtime.allocator.settings import MIN_BLOCK, SMALL_LIMIT, UNLIMITED, Settings
 from gputwin._runtime.allocator.stats import DeviceStats
-from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._runtime.record import ALLOCATED, REQUESTED, DeviceLedger
 
 
@@ -164,7 +163,7 @@ class DeviceAllocator:
         if settings.throw_on_oom and stats.reserved_bytes.all.current + wanted > ceiling:
             stats.counts["num_oom_rejections"] += 1
             self._note_failure(home, size)
-            raise OutOfMemoryError(oom.describe_rejection(request))
+            raise oom.rejection(request)
         block = self._ask_driver(home, size) or self._borrow(home, size)
         if block is None and settings.max_split_size != UNLIMITED and not self.captures:  # noqa: SIM102
             if reclaim.release_oversize(segments, home, size, settings.max_split_size):
@@ -176,9 +175,7 @@ class DeviceAllocator:
         if block is None:
             stats.counts["num_ooms"] += 1
             self._note_failure(home, size)
-            raise OutOfMemoryError(
-                oom.describe_failure(segments, wanted, self.limit, self._cached_in_pools())
-            )
+            raise oom.failure(segments, wanted, self.limit, self._cached_in_pools())
         return block
 
     def _note_failure(self, home: FreeList, size: int) -> None:

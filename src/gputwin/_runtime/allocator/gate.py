@@ -68,7 +68,10 @@ class Gate:
         self.leave()
 
     def hold_signals(self) -> None:
-        """Call this before a driver. Compiled code runs no signal handler; the interpreter does."""
+        """Call this before a driver. Compiled code runs no signal handler; the interpreter does.
+
+        So do `re`, `repr`, and products of numbers over 2**30, where mypyc aborts if one raises.
+        """
         for _ in range(_ATTEMPTS):
             try:
                 self._replace_handlers()

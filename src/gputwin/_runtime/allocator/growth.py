@@ -4,6 +4,7 @@ import re
 from typing import Final
 
 from gputwin._runtime.allocator.blocks import Block
+from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.allocator.stacks import Stack, caller_of_backward
 
 RISES: Final = 16  # A stack is looked at after so many, and again after four times as many.
@@ -62,6 +63,7 @@ class Growth:
                 other.rises = stack.rises
 
     def _classify(self, stack: Stack) -> None:
+        GATE.hold_signals()
         frames = stack.frames()
         inside = [n for n, frame in enumerate(frames) if _CALL.search(frame[0])]
         outer = repr(frames[inside[-1] + 1 :] if inside else frames)

@@ -3,6 +3,7 @@
 import os
 
 from gputwin._runtime.allocator.segments import Segments
+from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._system import SetupError
 from gputwin._units import format_size
 
@@ -14,7 +15,7 @@ _ADVICE = (
 )
 
 
-def describe_failure(segments: Segments, size: int, limit: int, private: int) -> str:
+def failure(segments: Segments, size: int, limit: int, private: int) -> OutOfMemoryError:
     driver, device, stats = segments.driver, segments.device, segments.stats
     free, total = driver.mem_info(device)
     try:
@@ -34,17 +35,19 @@ def describe_failure(segments: Segments, size: int, limit: int, private: int) ->
     allocated = stats.allocated_bytes.all.current + private
     unallocated = stats.reserved_bytes.all.current - allocated
     pools = f"with {format_size(private)} allocated in private pools (e.g., CUDA Graphs), "
-    return (
+    error = OutOfMemoryError(
         f"CUDA out of memory. Tried to allocate {format_size(size)}. GPU {device} has a total "
         f"capacity of {format_size(total)} of which {format_size(free)} is free. {users}{allowed}"
         f"Of the allocated memory {format_size(allocated)} is allocated by PyTorch, "
         f"{pools if private else ''}and {format_size(unallocated)} is reserved by PyTorch but "
         f"unallocated.{'' if segments.settings.expandable else _ADVICE}"
     )
+    error._facts = device, size, limit if limit >= 0 else total, free
+    return error
 
 
-def describe_rejection(size: int) -> str:
-    return (
+def rejection(size: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
         "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
         f"per_process_memory_fraction limit. Requested size: {format_size(size)}"
     )

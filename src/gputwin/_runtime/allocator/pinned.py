@@ -139,4 +139,4 @@ class PinnedAllocator:
 
 def _count(stats: tuple[Stat, Stat], block: HostBlock, sign: int) -> None:
     stats[0].add(sign)
-    stats[1].add(sign * block.size)
+    stats[1].add(block.size if sign > 0 else -block.size)

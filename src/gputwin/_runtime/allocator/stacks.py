@@ -84,7 +84,8 @@ class Stacks:
         while not COMPILED and frame is not None and frame.f_code.co_filename.startswith(_HERE):
             frame = frame.f_back
         node = self._follow(self._root, frame)
-        if node.code is None or node.code.co_filename.startswith(PACKAGE):
+        outermost = node.code.co_filename if node.code else PACKAGE
+        if outermost.startswith(PACKAGE) or outermost.endswith("/autograd/function.py"):
             node = self._follow(node, caller_of_backward())
         return node
 
@@ -92,7 +93,7 @@ class Stacks:
         depth = 0
         while frame is not None and depth < _DEEPEST:
             code = frame.f_code
-            key = id(code) * 4096 + frame.f_lasti
+            key = (id(code) << 12) + frame.f_lasti
             caller = node.callers.get(key)
             if caller is None or caller.code is not code:
                 caller = node.callers[key] = Stack(node, code, frame.f_lineno or 0)
@@ -102,7 +103,7 @@ class Stacks:
 
 
 def caller_of_backward() -> FrameType | None:
-    """Autograd's threads have no Python frames, so they borrow those of a thread that waits."""
+    """Autograd's threads have no callers in Python, so they borrow those of a thread that waits."""
     for frame in sys._current_frames().values():
         if frame.f_code.co_name == "_engine_run_backward":
             return frame
