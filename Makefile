@@ -24,6 +24,7 @@ test-cuda-wheel: .venv-cuda/built
 lint: .venv/built
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/clang-format --dry-run --Werror src/gputwin/_pytorch/native/*
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 

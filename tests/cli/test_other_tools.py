@@ -18,6 +18,7 @@ def test_nvml_and_nvidia_smi_show_the_cards_and_their_use(tmp_path):
         (user,) = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
         used = pynvml.nvmlDeviceGetMemoryInfo(card).used >> 20
         name = pynvml.nvmlDeviceGetName(card)
+        assert pynvml.nvmlDeviceGetCpuAffinity(card, 1)[0] >> min(os.sched_getaffinity(0)) & 1
         print(pynvml.nvmlDeviceGetCount(), name, used, user.pid == os.getpid())
         try:
             pynvml.nvmlDeviceGetPowerUsage(card)

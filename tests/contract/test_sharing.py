@@ -58,6 +58,7 @@ def test_an_event_crosses_only_if_it_was_made_to(receiver, driver, cycles):
     event.record()
     early, late = receiver("early = it.query(); it.synchronize(); early, it.query()", event)
     assert late and (not early or driver.name != "virtual")
+    assert event.query() and cuda.current_stream().query()
     with pytest.raises(cuda.AcceleratorError):
         reductions.reduce_event(cuda.Event())
 

@@ -129,10 +129,8 @@ def test_softmax_under_autocast_reads_half_and_writes_float():
             y = function(x, -1)
         expected = function(reference, -1)
         torch.testing.assert_close(y.cpu(), expected)
-        (grad,), (wanted,) = (
-            torch.autograd.grad(y[0, 0], x),
-            torch.autograd.grad(expected[0, 0], reference),
-        )
+        (grad,) = torch.autograd.grad(y[0, 0], x)
+        (wanted,) = torch.autograd.grad(expected[0, 0], reference)
         torch.testing.assert_close(grad.cpu(), wanted.half())
 
 

@@ -203,10 +203,8 @@ def test_deterministic_mode_can_warn_instead_and_fills_new_memory(deterministic)
 
 
 def test_float8_products_need_a_recent_card(capability):
-    a, one = (
-        torch.ones(16, 16, device="cuda").to(torch.float8_e4m3fn),
-        torch.ones((), device="cuda"),
-    )
+    a = torch.ones(16, 16, device="cuda").to(torch.float8_e4m3fn)
+    one = torch.ones((), device="cuda")
     assert torch._scaled_mm(a, a.t(), one, one, out_dtype=torch.half)[0, 0] == 16
     capability(8, 6)
     with pytest.raises(RuntimeError, match=r"compute capability >= 9\.0 or 8\.9"):

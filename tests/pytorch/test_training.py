@@ -140,11 +140,9 @@ def test_checkpointing_recomputes_with_the_same_dropout(reentrant):
 @pytest.mark.parametrize("name", ["SGD", "SparseAdam", "Adagrad"])
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_sparse_embedding_gradients_train_as_on_the_cpu(name):
-    table, ids, kind = (
-        nn.Embedding(10, 3, sparse=True),
-        torch.tensor([1, 4, 1]),
-        getattr(torch.optim, name),
-    )
+    table = nn.Embedding(10, 3, sparse=True)
+    ids = torch.tensor([1, 4, 1])
+    kind = getattr(torch.optim, name)
     moved = copy.deepcopy(table).cuda()
     got = train(moved, kind(moved.parameters(), lr=0.1), ids.cuda())
     assert moved.weight.grad.is_sparse and moved.weight.grad._values().is_cuda

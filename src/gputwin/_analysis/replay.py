@@ -263,11 +263,9 @@ def _emptying_rows(playback: Playback) -> set[int]:
     The allocator's own releases carry the stack of the allocation that follows them.
     """
     found: set[int] = set()
-    rows, releasing, next_stack = (
-        playback.trace.rows,
-        (events.SEGMENT_FREE, events.SEGMENT_UNMAP),
-        0,
-    )
+    rows = playback.trace.rows
+    releasing = (events.SEGMENT_FREE, events.SEGMENT_UNMAP)
+    next_stack = 0
     for index in reversed(range(1, len(rows))):
         action, stack = rows[index][0], rows[index][5]
         if action in (events.ALLOC, events.OOM):

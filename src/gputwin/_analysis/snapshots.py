@@ -151,10 +151,8 @@ class _Reader:
         extents, blocks, pending = Extents(), {}, set()
         for segment in segments:
             address, stream = _number(segment, "address"), _number(segment, "stream", 0)
-            size, pool = (
-                _number(segment, "total_size", below=_LARGEST_SEGMENT),
-                _pool(segment, "segment_pool_id"),
-            )
+            size = _number(segment, "total_size", below=_LARGEST_SEGMENT)
+            pool = _pool(segment, "segment_pool_id")
             extents.add(Extent(address, size, stream, pool, bool(segment.get("is_expandable"))))
             for block in self._items(segment["blocks"]):
                 size = _number(block, "size", below=_LARGEST_SEGMENT)

@@ -90,10 +90,8 @@ def run(
         code, killer = (status, None) if status >= 0 else (128 - status, _signal_name(-status))
         report = Report(shlex.join(program), code, killer, seconds, [], [], [], [])
         records = list(read_records(folder))
-        evidence, timeline = (
-            of_run.fill(report, machine, records, ignores),
-            perfetto.render(records),
-        )
+        evidence = of_run.fill(report, machine, records, ignores)
+        timeline = perfetto.render(records)
     report.exit_code = code or (FINDINGS_EXIT if report.errors() else 0)
     if detailed and any(explainer.playback.trace.is_excerpt for explainer in evidence.values()):
         report.caveats.append(

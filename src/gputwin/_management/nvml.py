@@ -1,5 +1,6 @@
 """Making the `pynvml` module answer for the virtual cards. What they lack is "not supported"."""
 
+import os
 import sys
 from typing import Any
 
@@ -10,6 +11,12 @@ from gputwin._management.readings import CUDA_VERSION, DRIVER_VERSION, Reading
 class _Handle(int):
     def __bool__(self) -> bool:
         return True
+
+
+def _affinity(words: int) -> list[int]:
+    """Every core is as near to a virtual card as any other."""
+    mask = sum(1 << core for core in os.sched_getaffinity(0))
+    return [mask >> 64 * word & (1 << 64) - 1 for word in range(words)]
 
 
 def patch() -> None:
@@ -25,10 +32,8 @@ def patch() -> None:
         return find(lambda reading: getattr(reading, field) == text, nvml.NVML_ERROR_NOT_FOUND)
 
     def memory(reading: Reading, version: object = None) -> Any:
-        kind, total = (
-            nvml.c_nvmlMemory_v2_t if version else nvml.c_nvmlMemory_t,
-            reading.card.total_memory,
-        )
+        kind = nvml.c_nvmlMemory_v2_t if version else nvml.c_nvmlMemory_t
+        total = reading.card.total_memory
         return kind(total=total, free=total - reading.used, used=reading.used)
 
     def processes(reading: Reading) -> list[Any]:
@@ -50,6 +55,7 @@ def patch() -> None:
         "ComputeRunningProcesses": processes,
         "ComputeRunningProcesses_v3": processes,
         "GraphicsRunningProcesses": lambda reading: [],
+        "CpuAffinity": lambda reading, words: _affinity(words),
         "MigMode": lambda reading: [0, 0],
     }
 

@@ -8,17 +8,9 @@ from gputwin._management import readings
 from gputwin._management.readings import CUDA_VERSION, DRIVER_VERSION, Reading
 
 Fields = dict[str, tuple[object, str]]  # A value and its unit, by name.
-_UNKNOWN = (
-    "temperature.",
-    "power.",
-    "clocks.",
-    "fan.",
-    "ecc.",
-    "pcie.",
-    "display_",
-    "serial",
-    "gpu_serial",
-    "pstate",
+_UNKNOWN = (  # The starts of fields that a virtual card has no value for.
+    *("temperature.", "power.", "clocks.", "fan.", "ecc.", "pcie.", "display_", "pstate"),
+    *("serial", "gpu_serial"),
 )
 
 

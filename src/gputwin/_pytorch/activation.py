@@ -44,10 +44,8 @@ def _tools() -> str:
     folder = os.path.join(
         _system.cache_folder(), f"tools-{zlib.crc32(os.fsencode(sys.executable)):08x}"
     )
-    path, command = (
-        os.path.join(folder, "nvidia-smi"),
-        f"{shlex.quote(sys.executable)} -m gputwin._management.smi",
-    )
+    path = os.path.join(folder, "nvidia-smi")
+    command = f"{shlex.quote(sys.executable)} -m gputwin._management.smi"
     if not os.access(path, os.X_OK):
         with contextlib.suppress(OSError):  # The bridge, which needs the cache more, says why.
             os.makedirs(folder, exist_ok=True)

@@ -33,9 +33,8 @@ def _block_of(tensor: Any) -> int:
 
 def _count_reuse(holders: list[Any]) -> int:
     with torch._C.DisableTorchFunction():
-        seen = {t.grad_fn for t in holders if isinstance(t, torch.Tensor) and not t._is_view()} - {
-            None
-        }
+        seen = {t.grad_fn for t in holders if isinstance(t, torch.Tensor) and not t._is_view()}
+    seen.discard(None)
     stack, uses = list(seen), collections.Counter[object]()
     while stack and len(seen) < _MOST_NODES:
         for node, _ in stack.pop().next_functions:

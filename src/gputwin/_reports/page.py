@@ -138,10 +138,8 @@ def _moment(moment: Moment, most: int) -> Iterator[str]:
         "Line</th></tr>"
     )
     for holder in moment.lines[:most]:
-        place, detail = (
-            escape(wording.place(holder.location)),
-            escape(wording.detail(holder.location)),
-        )
+        place = escape(wording.place(holder.location))
+        detail = escape(wording.detail(holder.location))
         yield (
             f'<tr><td class="number">{format_size(holder.bytes)}</td><td class="number">'
             f"{holder.blocks:,}</td>"
@@ -158,10 +156,8 @@ def _moment(moment: Moment, most: int) -> Iterator[str]:
 
 def _failure(failure: Failure) -> Iterator[str]:
     yield f'<div class="failure"><h3 class="bad">Out of memory: {wording.request(failure)}</h3>'
-    place, detail = (
-        escape(wording.place(failure.location)),
-        escape(wording.detail(failure.location)),
-    )
+    place = escape(wording.place(failure.location))
+    detail = escape(wording.detail(failure.location))
     yield f'<p><code>{place}</code> <code class="faint">{detail}</code></p>'
     yield f"<p><b>Fix:</b> {escape(wording.remedy(failure))}.</p>"
     yield from _moment(failure.memory, 5)

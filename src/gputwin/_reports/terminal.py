@@ -46,7 +46,7 @@ def show(report: Report) -> None:
     title = (
         ("gputwin: ", "bold"),
         (wording.outcome(report), style),
-        f" {wording.circumstances(report)}",
+        f" {wording.circumstances(report)}".rstrip(),
     )
     out.print(Text.assemble(*title), soft_wrap=True)
     if report.fit:

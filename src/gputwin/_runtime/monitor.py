@@ -208,10 +208,8 @@ class Monitor:
 
     def _add(self, stream: int, serial: int, site: int, write: bool, region: Region) -> None:
         life = self._lives.get(region.base) or self._lives.setdefault(region.base, Life())
-        access, recording = (
-            Access(stream, serial, site, write, region, life),
-            self._recordings.get(stream),
-        )
+        access = Access(stream, serial, site, write, region, life)
+        recording = self._recordings.get(stream)
         if region.base in self._guards:
             self._guards[region.base](access)
         if recording is None:

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-READ, WRITE, FREE = range(3)
+FREE = 2  # As a use. A read is 0, and a write is 1.
 Row = tuple[int, int, int, int, tuple[Any, ...]]  # Serial, stream, site, use, and a Region's parts.
 
 

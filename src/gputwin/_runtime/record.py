@@ -66,10 +66,8 @@ class Record:
         self._declare(0, pid=os.getpid(), command=sys.orig_argv)
 
     def device(self, index: int, uuid: str, settings: str) -> DeviceLedger:
-        slots, journal = (
-            self._declare(_DEVICE_SLOTS, device=index, uuid=uuid, settings=settings),
-            None,
-        )
+        slots = self._declare(_DEVICE_SLOTS, device=index, uuid=uuid, settings=settings)
+        journal = None
         if self._path is not None:
             with contextlib.suppress(OSError):  # The report then says that it cannot explain.
                 self._stacks = self._stacks or StackTable(f"{self._path}.stacks")

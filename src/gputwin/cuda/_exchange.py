@@ -69,10 +69,8 @@ def launch(
     from gputwin._interop import arrays
 
     session = RUNTIME.session()
-    stream, declared = (
-        session.current_stream(session.current_device()),
-        (_storages(reads), _storages(writes)),
-    )
+    stream = session.current_stream(session.current_device())
+    declared = (_storages(reads), _storages(writes))
     access = {id(storage): bool(write) for write in (0, 1) for storage in declared[write]}
     views = list(arguments)
     for position, storage in enumerate(arguments):

@@ -108,11 +108,9 @@ class Storage:
                 f"cannot copy {source.dtype} to {self.dtype} on the device: convert with NumPy"
             )
         self._require_size(len(source))
-        session, size, distance = (
-            RUNTIME.session(),
-            self.nbytes(),
-            abs(self._address - source._address),
-        )
+        session = RUNTIME.session()
+        size = self.nbytes()
+        distance = abs(self._address - source._address)
         if 0 < distance < size:
             raise ValueError(
                 "the source and the target of a copy overlap: clone() the source first"
@@ -162,10 +160,8 @@ class Storage:
     def resize_(self, size: int) -> Self:
         """Move to new memory, keeping what fits. Slices and exports go on using the old."""
         if size != self._size:
-            fresh, kept = (
-                type(self)(operator.index(size), device=self._device),
-                min(size, self._size),
-            )
+            fresh = type(self)(operator.index(size), device=self._device)
+            kept = min(size, self._size)
             fresh[:kept].copy_(self[:kept])
             self._hold_for(self._stream())
             vars(self).update(vars(fresh))
@@ -242,12 +238,10 @@ class Storage:
     @classmethod
     def _over(cls, device: int, address: int, size: int, owner: object) -> Self:
         storage = cls.__new__(cls)
-        storage._device, storage._address, storage._size, storage._owner = (
-            device,
-            address,
-            size,
-            owner,
-        )
+        storage._device = device
+        storage._address = address
+        storage._size = size
+        storage._owner = owner
         return storage
 
     @classmethod

@@ -217,7 +217,7 @@ class VirtualDriver:
 
     def stream_query(self, device: int, stream: int) -> bool:
         self._captures.before_waiting((device, stream))
-        return is_done(self._stream(device, stream).last)
+        return self._is_done(self._stream(device, stream).last)
 
     def stream_synchronize(self, device: int, stream: int) -> None:
         with self._lock:
@@ -273,7 +273,7 @@ class VirtualDriver:
 
     def event_query(self, device: int, event: int) -> bool:
         self._captures.before_waiting(marker=self._event(event).marker)
-        return is_done(self._awaited(event))
+        return self._is_done(self._awaited(event))
 
     def event_synchronize(self, device: int, event: int) -> None:
         with self._lock:
@@ -348,8 +348,15 @@ class VirtualDriver:
             raise DriverError(Status.INVALID_VALUE)
 
     def _finish(self, work: Work | None) -> None:
-        self._timeline.finish(work)
-        self._deadlines.refresh()
+        with self._lock:
+            for ended in work, *self._deadlines.ended_elsewhere():
+                self._timeline.finish(ended)
+            self._deadlines.refresh()
+
+    def _is_done(self, work: Work | None) -> bool:
+        if self._deadlines.pending:
+            self._finish(None)
+        return is_done(work)
 
     def _awaited(self, event: int) -> Work | None:
         mark = self._event(event)

@@ -74,6 +74,10 @@ class Deadlines:
         if deadline.file is self._file:
             self._spare.append(deadline.slot)
 
+    def ended_elsewhere(self) -> list[Work]:
+        """Work that another process has waited for."""
+        return [work for deadline, work in self.pending.items() if deadline.seconds_left() <= 0]
+
     def refresh(self) -> None:
         for deadline, work in list(self.pending.items()):
             deadline.set(work)

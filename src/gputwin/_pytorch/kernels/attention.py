@@ -114,10 +114,8 @@ def _flash(
     _, _, dropout, causal, debug, scale, left, right, *extras = rest
     if debug or any(isinstance(extra, Tensor) for extra in extras):
         unsupported("flash attention's debug mask, ALiBi slopes and paged keys")()
-    seed, batch = (
-        _new_seed(query, dropout),
-        _Sequences(_batched(starts, query, key, value), starts, key_starts),
-    )
+    seed = _new_seed(query, dropout)
+    batch = _Sequences(_batched(starts, query, key, value), starts, key_starts)
     problems = batch.problems(
         None, False, (left, 0 if causal else right), scale, dropout, seed_number(seed)
     )

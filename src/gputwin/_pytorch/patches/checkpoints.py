@@ -159,13 +159,10 @@ def _protect_files(shadows: _Shadows) -> None:
         else:
             _stat(path)  # It stays, but a missing one is still an error.
 
-    for name, function in (
-        ("rename", move),
-        ("replace", move),
-        ("remove", remove),
-        ("unlink", remove),
-    ):
-        _wrap(os, name)(function)
+    for name in "rename", "replace":
+        _wrap(os, name)(move)
+    for name in "remove", "unlink":
+        _wrap(os, name)(remove)
 
     @_wrap(shutil, "rmtree")
     def remove_tree(usual: Any, path: Any, *args: Any, **kwargs: Any) -> None:

@@ -34,9 +34,7 @@ class _CUDAGraph:
     @with_torch_errors
     def capture_end(self) -> None:
         capture = self._graph.capture
-        if (
-            capture and capture.streams
-        ):  # Its streams' workspaces may be in its pool, so they go with it.
+        if capture and capture.streams:  # Their workspaces may be in its pool, so they go with it.
             owner = capture.kept["workspaces"] = _Workspaces()
             weakref.finalize(owner, WORKSPACES.clear, list(capture.streams)).atexit = False
         del capture
@@ -76,6 +74,7 @@ class _CUDAGraph:
     enable_debug_mode = debug_dump = unsupported("dumping CUDA graphs")
     raw_cuda_graph = raw_cuda_graph_exec = unsupported("raw handles of CUDA graphs")
     get_currently_capturing_graph = _retain_pool = unsupported("conditional nodes of CUDA graphs")
+    begin_capture_to_if_node = begin_capture_to_while_node = _retain_pool
 
 
 def apply(patcher: Patcher) -> None:

@@ -50,13 +50,8 @@ class Patcher:
             if issubclass(type(module), types.ModuleType):
                 names = object.__getattribute__(module, "__dict__")
                 if not self._replaced.keys().isdisjoint(map(id, list(names.values()))):
-                    names.update(
-                        {
-                            k: self._replaced[id(v)][1]
-                            for k, v in names.items()
-                            if id(v) in self._replaced
-                        }
-                    )
+                    stale = {k: id(v) for k, v in names.items() if id(v) in self._replaced}
+                    names.update({k: self._replaced[old][1] for k, old in stale.items()})
 
 
 def module_of(name: str, **members: object) -> types.ModuleType:
