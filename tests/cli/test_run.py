@@ -82,6 +82,12 @@ def test_the_report_survives_any_ending(ending, code, tmp_path):
     assert report["devices"][0]["peak_allocated"] == 30 * MIB
 
 
+def test_a_kill_with_more_gpu_memory_than_the_host_has_points_to_dry_runs(tmp_path):
+    code = "import os; from gputwin import cuda; cuda.ByteStorage(1 << 39); os.kill(os.getpid(), 9)"
+    _, report = reported(tmp_path, code, "--memory", "1TiB")
+    assert ["--dry needs" in caveat for caveat in report["caveats"]] == [True]
+
+
 def test_running_out_of_memory_is_reported(tmp_path):
     done, report = reported(tmp_path, ALLOCATE, "--memory", "20MiB", "--overhead", 0)
     assert report["devices"][0]["out_of_memory"] and "at least 10.00 MiB more" in done.stderr

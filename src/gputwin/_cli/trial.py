@@ -9,12 +9,14 @@ import tempfile
 import time
 from typing import IO, TYPE_CHECKING, NamedTuple
 
+from gputwin import _system
 from gputwin._checks import findings
 from gputwin._cli.launcher import launch
 from gputwin._cli.options import Parser, UsageError, count
 from gputwin._drivers.virtual.machine import DEFAULT_CARD, Machine
 from gputwin._pytorch.activation import child_environment
 from gputwin._pytorch.options import Options
+from gputwin._units import format_size
 
 if TYPE_CHECKING:
     from gputwin._reports.report import Evidence, Report
@@ -93,6 +95,12 @@ def run(
         evidence = of_run.fill(report, machine, records, ignores)
         timeline = perfetto.render(records)
     report.exit_code = code or (FINDINGS_EXIT if report.errors() else 0)
+    reserved, host = sum(device.peak_reserved for device in report.devices), _system.host_memory()
+    if killer == signal.SIGKILL.name and reserved > host // 2 and not (options.dry or size):
+        report.caveats.append(
+            f"This machine's {format_size(host)} holds the GPUs' memory too, and may have run out. "
+            "--dry needs almost none"
+        )
     if detailed and any(explainer.playback.trace.is_excerpt for explainer in evidence.values()):
         report.caveats.append(
             "The run was long, so only the part with the peak is shown or replayed"
