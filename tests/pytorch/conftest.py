@@ -10,13 +10,16 @@ gputwin.activate("h100", gpus=2, memory="4GiB")
 import torch  # noqa: E402
 
 from gputwin._pytorch.bridge import BRIDGE  # noqa: E402
+from gputwin._runtime.allocator.gate import GATE  # noqa: E402
 from gputwin._runtime.runtime import RUNTIME  # noqa: E402
 
 
 def check_books():
     for device in range(2):
-        segments = [s for s in torch.cuda.memory_snapshot() if s["device"] == device]
-        assert_books_balance(segments, torch.cuda.memory_stats_as_nested_dict(device))
+        with GATE:  # No collection may free a tensor between the two readings.
+            segments = [s for s in torch.cuda.memory_snapshot() if s["device"] == device]
+            stats = torch.cuda.memory_stats_as_nested_dict(device)
+        assert_books_balance(segments, stats)
 
 
 @pytest.fixture(autouse=True)

@@ -81,6 +81,30 @@ def test_another_threads_stream_races_too(found):
     assert [finding[2] for finding in found()] == ["x.zero_()"]
 
 
+@pytest.mark.parametrize("row", [0, 1])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "table[index] = 1",
+        "table[index.view(1, 1), index]",
+        "table[mask] = 1",
+        "table.T[:, index]",
+        "table.index_add_(0, index, table.new_ones(1, 4))",
+        "table.scatter_(0, index.expand(1, 4), 1)",
+        "table.gather(-2, index.expand(1, 2))",
+        "nn.functional.embedding(index.int(), table)",
+    ],
+)
+def test_indexing_races_only_on_the_rows_that_it_names(code, row, found):
+    table, index = torch.zeros(4, 4, device="cuda"), torch.tensor([row], device="cuda")
+    mask = torch.arange(4, device="cuda") == row
+    torch.cuda.synchronize()
+    table[1].zero_()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        exec(code, {"table": table, "index": index, "mask": mask, "nn": nn})
+    assert [finding[0] for finding in found()] == ["stream-race"] * row
+
+
 def test_reading_a_value_waits_for_its_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         x = torch.ones((), device="cuda")
@@ -89,6 +113,7 @@ def test_reading_a_value_waits_for_its_stream():
 
 
 READS = "host + 1", "host[0].item()", "host.tolist()", "host.numpy()", "host.clone()"
+READS += ("torch.save(host, __import__('io').BytesIO())",)
 LOOKS = "host[1:].view(-1).shape", "host.is_pinned()", "torch.empty_like(host)", "host.detach()"
 
 
@@ -149,6 +174,15 @@ def test_outputs_kept_with_their_graphs_are_a_leak(found):
     model, x = network(), batch()
     outputs = [model(x) for _ in range(40)]
     assert [finding[0] for finding in found()] == ["memory-growth"] and len(outputs) == 40
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_gradients_that_pile_up_graphs_are_a_leak(found):
+    model = network()
+    for _ in range(40):
+        model(batch()).square().sum().backward(create_graph=True)
+    model.zero_grad()
+    assert [finding[0] for finding in found()] == ["memory-growth"]
 
 
 def test_garbage_in_cycles_is_a_leak(found):

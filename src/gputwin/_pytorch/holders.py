@@ -33,7 +33,10 @@ def _block_of(tensor: Any) -> int:
 
 def _count_reuse(holders: list[Any]) -> int:
     with torch._C.DisableTorchFunction():
-        seen = {t.grad_fn for t in holders if isinstance(t, torch.Tensor) and not t._is_view()}
+        tensors = [t for t in holders if isinstance(t, torch.Tensor) and not t._is_view()]
+        # With `create_graph=True`, a leaf's gradient has a graph too.
+        tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+        seen = {tensor.grad_fn for tensor in tensors}
     seen.discard(None)
     stack, uses = list(seen), collections.Counter[object]()
     while stack and len(seen) < _MOST_NODES:

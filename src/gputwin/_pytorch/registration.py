@@ -43,6 +43,13 @@ _HIDDEN = "ldexp.Tensor", "ldexp.out", "ldexp_"
 # Whether these wait for the device is up to `refusals/waits.py`, or to a kernel that they call.
 _NEED_NOT_WAIT = "index.", "_ctc_loss", "linalg_lstsq", "repeat_interleave."
 
+# These touch only the part of their first argument that their indices name.
+_INDEXING = {
+    **dict.fromkeys(("index_select", "index_copy_", "index_add_", "index_fill_"), "SLICES"),
+    **dict.fromkeys(("gather", "scatter_", "scatter_add_", "scatter_reduce_"), "ELEMENTS"),
+    **dict.fromkeys(("index", "_index_put_impl_"), "LIST"),
+}
+
 _GENERIC = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 
 # These only pass their tensors on to a process group.
@@ -120,6 +127,8 @@ def _dense(entry: Entry, missing: dict[str, list[str]]) -> Any:
         return _refusal(name, "CUDA", f"the operator {name}")
     spec = native.Spec(name, "CUDA", route, _mixing(entry, route))
     spec.waits = _waits(entry)
+    if indexing := _INDEXING.get(entry.name.partition(".")[0]):
+        spec.indexing = getattr(native.Indexing, indexing)
     if entry.delegate:
         spec.delegate = f"aten::{entry.delegate}"
     if missing:

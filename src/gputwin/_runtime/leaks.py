@@ -64,7 +64,9 @@ class Leaks:
         # A deep model has as many hidden blocks, but uses each of its weights once.
         if hidden and self.count_reuse(objects) >= _ENOUGH:
             count = self._report("graphs", hidden)
-            suspects = [block.address for own in hidden.values() for block in own]
+            # A backward pass frees its own temporaries, whether or not it uses these graphs.
+            forward = [own for stack, own in hidden.items() if not _is_in_backward(stack)]
+            suspects = [block.address for own in forward for block in own]
             self._growth.suspect(suspects, count, list(hidden))
             return
         # One block from the middle of the largest line stands for all.
@@ -90,6 +92,10 @@ class Leaks:
             fix,
             *(place._replace(role=f"{format_size(size)} from") for place, size in lines),
         )
+
+
+def _is_in_backward(stack: Stack) -> bool:
+    return any(name == "_engine_run_backward" for _, _, name in stack.frames())
 
 
 def _size(blocks: list[Block]) -> int:

@@ -27,16 +27,25 @@ struct Region {
 
   explicit Region(const at::TensorBase& tensor)
       : Region(tensor.storage().data(), tensor.itemsize()) {
-    int64_t item = run;
-    address += tensor.storage_offset() * item;
+    address += tensor.storage_offset() * run;
     if (!tensor.numel() || tensor.is_non_overlapping_and_dense()) {
       run *= tensor.numel();
-      return;
+    } else {
+      repeat(tensor.sizes(), tensor.strides());
     }
+  }
+
+  // A view with the tensor's strides.
+  Region(const at::TensorBase& tensor, c10::IntArrayRef sizes, int64_t offset)
+      : Region(tensor.storage().data(), tensor.numel() ? tensor.itemsize() : 0) {
+    address += offset * run;
+    repeat(sizes, tensor.strides());
+  }
+
+  void repeat(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
     c10::SmallVector<std::pair<int64_t, int64_t>, 8> sorted;
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim)
-      if (tensor.size(dim) > 1 && tensor.stride(dim))
-        sorted.emplace_back(tensor.stride(dim) * item, tensor.size(dim));
+    for (size_t dim = 0; dim < sizes.size(); ++dim)
+      if (sizes[dim] > 1 && strides[dim]) sorted.emplace_back(strides[dim] * run, sizes[dim]);
     std::sort(sorted.begin(), sorted.end());
     for (auto [stride, count] : sorted) {
       if (!dims && stride <= run) {

@@ -145,6 +145,10 @@ PYBIND11_MODULE(gputwin_bridge, module) {
       .value("ANY", Mixing::Any)
       .value("SCALARS", Mixing::Scalars)
       .value("ASK", Mixing::Ask);
+  py::enum_<Indexing>(module, "Indexing")
+      .value("SLICES", Indexing::Slices)
+      .value("ELEMENTS", Indexing::Elements)
+      .value("LIST", Indexing::List);
   py::enum_<Step>(module, "Step")
       .value("TAKE", Step::Take)
       .value("DROP", Step::Drop)
@@ -156,6 +160,7 @@ PYBIND11_MODULE(gputwin_bridge, module) {
       .def_readwrite("delegate", &Spec::delegate)
       .def_readwrite("kernel", &Spec::kernel)
       .def_readwrite("kernel_when", &Spec::kernel_when)
+      .def_readwrite("indexing", &Spec::indexing)
       .def_readwrite("checks", &Spec::checks)
       .def_readwrite("footprint", &Spec::footprint)
       .def_readwrite("missing", &Spec::missing)

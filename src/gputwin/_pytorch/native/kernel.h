@@ -37,6 +37,14 @@ enum class Mixing {
   Ask,      // The backend decides.
 };
 
+// How a kernel picks from its first argument.
+enum class Indexing {
+  None,
+  Slices,    // A dimension and an index follow it, as in `index_select`.
+  Elements,  // The same, as in `gather`.
+  List,      // A list of indices and masks follows it.
+};
+
 // A kernel that CUDA lacks: the distinct dtypes of its inputs, in order, and the error's text.
 using MissingKernel = std::pair<std::vector<at::ScalarType>, std::string>;
 
@@ -50,6 +58,7 @@ struct Spec {
   std::string delegate;  // The out= operator that a Composite calls, which need not check again.
   py::object kernel;
   When kernel_when = When::Always;
+  Indexing indexing = Indexing::None;
   std::vector<std::pair<When, py::object>> checks;
   py::object footprint;  // Gives the `Script` of what CUDA's kernel allocates.
   std::vector<MissingKernel> missing;

@@ -1,8 +1,8 @@
 // One call of a kernel on a stream: computed now, skipped by a dry run, or captured for later.
 #pragma once
 
+#include "indexed.h"
 #include "scratch.h"
-#include "skipped.h"
 #include "tape.h"
 #include "teams.h"
 
@@ -30,6 +30,7 @@ class Launch {
 
   void run() {
     Span span;
+    Indexed indexed(kernel_.spec.indexing, kernel_.arguments(stack_));
     bool capturing = access_log.is_capturing();
     if (C10_UNLIKELY(capturing)) {
       capture();
@@ -40,7 +41,7 @@ class Launch {
     }
     Uses uses;
     view_.for_each_use([&](const at::Tensor& tensor, bool written) {
-      uses.emplace_back(Region(tensor), written ? kWrite : kRead);
+      indexed.add_use(uses, tensor, written ? kWrite : kRead);
     });
     access_log.add(uses);
     if (!capturing) span.end("kernel", kernel_.spec.name);
