@@ -147,15 +147,15 @@ def compare_sample(op, sample):
     except (RuntimeError, TypeError, ValueError, IndexError):
         return False  # Only CUDA can run this sample.
     actual = run(op, sample, on_device)
-    if (
-        op.name in REFERENCES
-    ):  # The bias of the raw operators has a gradient only if it asks for one.
+    if op.name in REFERENCES:  # Their bias has a gradient only if it asks for one.
         actual, expected = ((results, grads[:3]) for results, grads in (actual, expected))
     by_value = not randomness.drawn and not op.name.startswith(UNINITIALISED)
     for got, want in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if not isinstance(want, torch.Tensor):
             assert got == want or got != got, f"{got} is not {want}"
             continue
+        if op.name.endswith(("native_batch_norm", "batch_norm_legit")) and not want.numel():
+            continue  # In evaluation, only CUDA saves the statistics.
         if by_value:
             torch.testing.assert_close(got.cpu(), want, equal_nan=True, **tolerance(want))
         assert (got.shape, got.dtype) == (want.shape, want.dtype)

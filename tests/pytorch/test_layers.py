@@ -166,3 +166,19 @@ def test_the_encoder_fast_path_with_padding_matches_the_cpu():
         expected = encoder(x, src_key_padding_mask=padding)
         got = encoder.cuda()(x.cuda(), src_key_padding_mask=padding.cuda())
     torch.testing.assert_close(got.cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("code", "stays_channels_last"),
+    [
+        ("F.pad(x, (1, 1, 1, 1), 'reflect')", False),
+        ("F.pad(x, (1, 1, 1, 1), 'replicate')", False),
+        ("F.channel_shuffle(x, 2)", False),
+        ("F.batch_norm(x.flatten(2), None, None, training=True)", True),
+        ("F.conv2d(x, x[:, :, :2, :2].detach())", True),
+    ],
+)
+def test_results_have_cudas_layout(code, stays_channels_last):
+    x = torch.randn(2, 5, 5, 4, device="cuda").permute(0, 3, 1, 2)
+    result = eval(code, {"F": nn.functional, "x": x})
+    assert (result.stride(1) == 1) == stays_channels_last != result.is_contiguous()

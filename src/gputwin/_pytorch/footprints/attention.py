@@ -36,9 +36,7 @@ def _flash(
     script: Script, query: Tensor, key: Tensor, value: Tensor, dropout: float, *rest: object
 ) -> None:
     batch, heads, length, features = query.shape
-    if (
-        length == 1 and heads > key.shape[1] and not dropout
-    ):  # A group's heads stand in for positions.
+    if length == 1 and heads > key.shape[1] and not dropout:  # Heads stand in for positions.
         heads, length = key.shape[1], heads // key.shape[1]
     script.results(0, 1)
     if dropout:

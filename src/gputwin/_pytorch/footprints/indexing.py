@@ -92,3 +92,13 @@ def _put(
 def _nonzero(script: Script, x: Tensor, *out: Tensor) -> None:
     script.contiguous(x)
     script.take_all(4, scan(x.numel(), 4))
+
+
+@footprint("roll.default")
+def _roll(script: Script, x: Tensor, shifts: list[int], dims: list[int]) -> None:
+    """One dimension at a time, and each step's result is kept until the last has ended."""
+    copies = script.take_all(*[x.nbytes] * (not x.is_contiguous()))
+    for _ in dims[1:]:
+        script.take(x.nbytes)
+        script.drop(*copies)
+        copies = []

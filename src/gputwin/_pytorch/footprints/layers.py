@@ -49,9 +49,8 @@ def _norm_backward(script: Script, grad: Tensor, x: Tensor, *rest: Any) -> None:
     script.contiguous(grad)
     width = math.prod(rest[0])
     rows = x.numel() // width
-    if (
-        rows > 1 << 16 and width // 32 < BRIDGE.card.multiprocessors // 2
-    ):  # Too narrow to fill the card.
+    too_narrow_for_the_card = width // 32 < BRIDGE.card.multiprocessors // 2
+    if rows > 1 << 16 and too_narrow_for_the_card:
         script.take_all(
             *[min(ceil_div(rows, 32), 1 << 15) * width * x.itemsize] * sum(rest[-1][1:])
         )
@@ -147,4 +146,6 @@ def _convolution_backward(
         script.results(1)
     script.results(2)
     if wanted[2]:
+        if not with_cudnn and groups == 1:  # That kernel sums its contiguous copy.
+            grad = torch.empty(grad.shape, dtype=grad.dtype, device="meta")
         add_up(script, grad, [0, *range(2, grad.dim())])

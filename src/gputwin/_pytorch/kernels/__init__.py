@@ -3,6 +3,7 @@
 from gputwin._pytorch.kernels import (
     attention,
     attention_choice,
+    contiguous,
     convolution,
     elementwise,
     matmul,
@@ -14,6 +15,7 @@ from gputwin._pytorch.kernels import (
 __all__ = [
     "attention",
     "attention_choice",
+    "contiguous",
     "convolution",
     "elementwise",
     "matmul",

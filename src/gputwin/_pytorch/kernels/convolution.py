@@ -96,6 +96,14 @@ def _with_sum_and_relu(
     return _convolve(x, weight, *rest).add_(z, alpha=1 if alpha is None else alpha).relu_()
 
 
+@kernel("convolution_backward.default")
+def _backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    """The CPU's kernels have their own ideas of when gradients are channels-last."""
+    *grads, of_bias = aten.convolution_backward(grad, x, weight, *rest)
+    form = layout(x, weight) if torch._C._get_cudnn_enabled() else torch.contiguous_format
+    return *(None if g is None else g.contiguous(memory_format=form) for g in grads), of_bias
+
+
 @kernel("_conv_depthwise2d", "conv_depthwise3d")
 def _depthwise(
     x: Tensor,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from gputwin._pytorch.kernels.elementwise import type_name
 from gputwin._pytorch.rules import HALF_TYPES, check, kernel, require
@@ -35,19 +36,45 @@ def _in_float32(
     return compute
 
 
-for _name, _typed_like, _updated in (
-    ("native_layer_norm.default", (0,), ()),
-    ("native_layer_norm_backward.default", (1, 5, 6), ()),
-    ("native_batch_norm.default", (0,), (3, 4)),
-    ("_native_batch_norm_legit.default", (0,), (3, 4)),
-    ("_native_batch_norm_legit.no_stats", (0,), ()),
-    ("_batch_norm_with_update.default", (0,), (3, 4)),
-    ("native_batch_norm_backward.default", (1, 2, 2), ()),
-    ("batch_norm_backward.default", (1, 2, 2), ()),
+def _batch_norm(operator: Any, updated: tuple[int, ...] = (3, 4)) -> Callable[..., Any]:
+    compute = _in_float32(operator, (0,), updated)
+
+    def forward(x: Tensor, *rest: Any) -> list[Any]:
+        """CUDA keeps the input's layout, and saves statistics in evaluation too."""
+        result, mean, inverse_deviation, *others = compute(x, *rest)
+        if not mean.numel() and x.numel():
+            mean = _wide(rest[2]).clone()
+            inverse_deviation = (_wide(rest[3]) + rest[-1]).rsqrt()
+        if result.stride() != x.stride():
+            result = torch.empty_like(x).copy_(result)
+        return [result, mean, inverse_deviation, *others]
+
+    return forward
+
+
+def _batch_norm_backward(operator: Any) -> Callable[..., Any]:
+    compute = _in_float32(operator, (1, 2, 2))
+
+    def backward(grad: Tensor, x: Tensor, *rest: Any) -> list[Any]:
+        of_x, *others = compute(grad, x, *rest)
+        form = suggest_memory_format(x) if rest[5] else torch.contiguous_format  # In training.
+        return [None if of_x is None else of_x.contiguous(memory_format=form), *others]
+
+    return backward
+
+
+for _operator, _typed_like in (
+    (aten.native_layer_norm, (0,)),
+    (aten.native_layer_norm_backward, (1, 5, 6)),
 ):
-    _base, _overload = _name.split(".")
-    _operator = getattr(getattr(aten, _base), _overload)
-    kernel(_name, when="HALF")(_in_float32(_operator, _typed_like, _updated))
+    kernel(f"{_operator.__name__}.default", when="HALF")(
+        _in_float32(_operator.default, _typed_like)
+    )
+for _name in "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update":
+    kernel(f"{_name}.default")(_batch_norm(getattr(aten, _name).default))
+kernel("_native_batch_norm_legit.no_stats")(_batch_norm(aten._native_batch_norm_legit.no_stats, ()))
+for _name in "native_batch_norm_backward", "batch_norm_backward":
+    kernel(f"{_name}.default")(_batch_norm_backward(getattr(aten, _name).default))
 
 
 @check("native_layer_norm", "native_group_norm", when="HALF")
