@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     delegate: str  # The family's out= operator, if this one returns new tensors.
     signature: str  # What its functional, in-place and out= forms share.
     waits: bool  # The shape or the value of its result depends on data.
+    pointwise: bool
 
 
 def read_installed() -> list[Entry]:
@@ -51,4 +52,5 @@ def _entry(name: str, function: dict[str, Any], functions: dict[str, Any]) -> En
         delegate=delegate if inherits and not base.endswith("_") else "",
         signature=f"{base.rstrip('_')}({inputs})",
         waits="dynamic_output_shape" in tags or "data_dependent_output" in tags,
+        pointwise="pointwise" in tags,
     )

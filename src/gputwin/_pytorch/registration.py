@@ -131,6 +131,8 @@ def _dense(entry: Entry, missing: dict[str, list[str]]) -> Any:
         spec.indexing = getattr(native.Indexing, indexing)
     if entry.delegate:
         spec.delegate = f"aten::{entry.delegate}"
+        rules = rule, RULES.lookup(entry.delegate)
+        spec.plain_pointwise = entry.pointwise and all(own == Rule() for own in rules)
     if missing:
         spec.missing = [
             ([getattr(torch, dtype) for dtype in dtypes.split(",")], _lack(kernel))

@@ -21,7 +21,7 @@ CUDNN = (
 )
 _OWN = "_conv_depthwise2d", "conv_depthwise3d", "_slow_conv2d_forward", "_slow_conv2d_backward"
 
-widen(*CUDNN, *_OWN, "convolution_backward", dtypes=slow_half_types())
+widen(*CUDNN, *_OWN, "convolution_backward.default", dtypes=slow_half_types())
 
 
 @check(*CUDNN)

@@ -1,7 +1,7 @@
 // The bridge's one translation unit. PyTorch's headers take longer to parse than all of these
 // files, so each is a header.
 #include "hooks.h"
-#include "operator.h"
+#include "pointwise.h"
 #include "dry_host.h"
 #include "primitives.h"
 #include "collectives.h"
@@ -47,12 +47,17 @@ void install(py::object backend, py::object frame_hook_setter) {
 void register_operators(std::vector<Spec> specs) {
   Silence silence;
   c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (Spec& spec : specs) {
-    if (spec.key == "CPU") {
-      install_operator<DryHostOperator>(std::move(spec));
-    } else {
-      install_operator<Operator>(std::move(spec));
-    }
+    c10::OperatorName name = parse_name(spec.name);
+    c10::DispatchKey key = c10::parseDispatchKey(spec.key);
+    std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op) continue;
+    auto make = spec.key == "CPU"      ? boxed<DryHostOperator>
+                : spec.plain_pointwise ? pointwise
+                                       : boxed<Operator>;
+    new c10::RegistrationHandleRAII(dispatcher.registerImpl(name, key, make(std::move(spec), *op),
+                                                            std::nullopt, nullptr, "gputwin"));
   }
 }
 
@@ -158,6 +163,7 @@ PYBIND11_MODULE(gputwin_bridge, module) {
   py::class_<Spec>(module, "Spec")
       .def(py::init<std::string, std::string, Route, Mixing>())
       .def_readwrite("delegate", &Spec::delegate)
+      .def_readwrite("plain_pointwise", &Spec::plain_pointwise)
       .def_readwrite("kernel", &Spec::kernel)
       .def_readwrite("kernel_when", &Spec::kernel_when)
       .def_readwrite("indexing", &Spec::indexing)

@@ -156,6 +156,17 @@ class HostView {
     return adopt_new(host);
   }
 
+  // For a kernel that only reads dense tensors, and so needs none of the bookkeeping.
+  static at::Tensor for_reading(const at::Tensor& tensor) {
+    c10::DataPtr data(const_cast<void*>(tensor.storage().data()), at::kCPU);
+    c10::Storage host({}, tensor.storage().nbytes(), std::move(data));
+    return dense_like(tensor, std::move(host), c10::DispatchKey::CPU);
+  }
+
+  static at::Tensor copy_to_device(const at::Tensor& host) {
+    return dense_like(host, copy_of(host.storage(), &device_memory), c10::DispatchKey::CUDA);
+  }
+
   static bool is_dense(const at::Tensor& tensor) {
     static constexpr c10::DispatchKeySet others{
         c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr, c10::DispatchKey::NestedTensor};
@@ -207,13 +218,19 @@ class HostView {
     return dense_like(tensor, storage, c10::DispatchKey::CPU);
   }
 
+  static c10::Storage copy_of(const c10::Storage& host, c10::Allocator* memory) {
+    c10::Storage copy({}, host.nbytes(), memory, /*resizable=*/true);
+    if (host.device().is_cpu() && host.data())
+      std::memcpy(copy.mutable_data(), host.data(), host.nbytes());
+    return copy;
+  }
+
   c10::Storage adopt_storage(const c10::Storage& host) {
     if (Shared* known = storages_.find(host.unsafeGetStorageImpl())) return known->device;
     c10::Allocator* memory =
         home_ == c10::DispatchKey::CUDA ? &device_memory : c10::GetCPUAllocator();
-    c10::Storage device({}, host.nbytes(), memory, /*resizable=*/true);
+    c10::Storage device = copy_of(host, memory);
     const void* data = host.device().is_cpu() ? host.data() : nullptr;
-    if (data) std::memcpy(device.mutable_data(), data, host.nbytes());
     storages_.add(device.unsafeGetStorageImpl(), host.unsafeGetStorageImpl(), {device, host, data});
     return device;
   }

@@ -56,6 +56,7 @@ struct Spec {
   Route route;
   Mixing mixing;
   std::string delegate;  // The out= operator that a Composite calls, which need not check again.
+  bool plain_pointwise = false;  // No rule applies to it, so `pointwise.h` may serve it.
   py::object kernel;
   When kernel_when = When::Always;
   Indexing indexing = Indexing::None;

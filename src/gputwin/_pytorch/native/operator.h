@@ -12,16 +12,9 @@ inline c10::OperatorName parse_name(const std::string& name) {
 }
 
 template <class Functor>
-void install_operator(Spec spec) {
-  c10::OperatorName name = parse_name(spec.name);
-  c10::DispatchKey key = c10::parseDispatchKey(spec.key);
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
-  if (!handle) return;
-  auto kernel = c10::KernelFunction::makeFromBoxedKernel(
-      c10::BoxedKernel::makeFromFunctor(std::make_unique<Functor>(std::move(spec), *handle)));
-  new c10::RegistrationHandleRAII(
-      dispatcher.registerImpl(name, key, std::move(kernel), std::nullopt, nullptr, "gputwin"));
+c10::KernelFunction boxed(Spec spec, const c10::OperatorHandle& op) {
+  return c10::KernelFunction::makeFromBoxedKernel(
+      c10::BoxedKernel::makeFromFunctor(std::make_unique<Functor>(std::move(spec), op)));
 }
 
 class Operator final : public c10::OperatorKernel {

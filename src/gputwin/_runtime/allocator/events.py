@@ -19,7 +19,7 @@ SEGMENT_UNMAP: Final = 8
 OOM: Final = 9
 START: Final = 10  # The rows before this one only describe what was there already.
 
-ROW: Final = struct.Struct("7q")
+ROW: Final = struct.Struct("7l")  # The same as "7q" on 64-bit Linux, and packed faster.
 Row = tuple[int, int, int, int, int, int, int]
 
 # Their names in PyTorch's snapshots.
