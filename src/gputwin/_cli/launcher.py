@@ -4,7 +4,7 @@ import os
 import select
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO
 
 from gputwin import _system
@@ -21,7 +21,10 @@ _PATIENCE = 0.2  # Seconds that the witness may need to be scheduled.
 
 
 def launch(
-    command: list[str], environment: Mapping[str, str], output: IO[bytes] | None = None
+    command: list[str],
+    environment: Mapping[str, str],
+    output: IO[bytes] | None,
+    meanwhile: Callable[[], object],
 ) -> int:
     """The program's exit code, or minus the signal that killed it.
 
@@ -46,6 +49,7 @@ def launch(
             stdout=output,
             stderr=output,
         )
+        meanwhile()
         while child.poll() is None:
             number = signal.sigwait({*_RELAYED, signal.SIGCHLD})
             if number != signal.SIGCHLD and not witness.saw(number):

@@ -1,6 +1,7 @@
 """One run of a program on virtual GPUs, from its options to its report."""
 
 import argparse
+import importlib
 import os
 import shlex
 import signal
@@ -68,8 +69,6 @@ def run(
     output: IO[bytes] | None = None,
 ) -> Trial:
     """With an `output`, the program writes there and reads nothing, and can be run again."""
-    from gputwin._reports import of_run, perfetto
-    from gputwin._reports.report import FINDINGS_EXIT, Report
     from gputwin._runtime.allocator.journal import LENGTH_VARIABLE
     from gputwin._runtime.record import FOLDER_VARIABLE, TRACE_VARIABLE, read_records
 
@@ -87,8 +86,12 @@ def run(
         environment.setdefault(LENGTH_VARIABLE, str(_LONG_JOURNAL))
     with tempfile.TemporaryDirectory(prefix="gputwin-", ignore_cleanup_errors=True) as folder:
         started = time.monotonic()
-        status = launch([sys.executable, *program], environment | {FOLDER_VARIABLE: folder}, output)
+        environment[FOLDER_VARIABLE] = folder
+        status = launch([sys.executable, *program], environment, output, _import_reports)
         seconds = round(time.monotonic() - started, 3)
+        from gputwin._reports import of_run, perfetto
+        from gputwin._reports.report import FINDINGS_EXIT, Report
+
         code, killer = (status, None) if status >= 0 else (128 - status, _signal_name(-status))
         report = Report(shlex.join(program), code, killer, seconds, [], [], [], [])
         records = list(read_records(folder))
@@ -106,6 +109,12 @@ def run(
             "The run was long, so only the part with the peak is shown or replayed"
         )
     return Trial(report, evidence, timeline)
+
+
+def _import_reports() -> None:
+    """While the program starts, on another core."""
+    for name in "of_run", "perfetto", "terminal":
+        importlib.import_module(f"gputwin._reports.{name}")
 
 
 def _signal_name(number: int) -> str:

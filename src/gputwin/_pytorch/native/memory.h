@@ -39,9 +39,16 @@ inline void hand_over_freed() {
   }
 }
 
-inline void* allocate_on(c10::DeviceIndex device, size_t size) {
+inline uintptr_t current_handle(c10::DeviceIndex device) {
+  static thread_local std::array<std::pair<c10::StreamId, uintptr_t>, kMaxDevices> last{};
   c10::StreamId id = current.streams[device];
-  uintptr_t stream = id ? ask<uintptr_t>("stream_handle", int{device}, id) : 0;
+  if (last[device].first != id)
+    last[device] = {id, ask<uintptr_t>("stream_handle", int{device}, id)};
+  return last[device].second;
+}
+
+inline void* allocate_on(c10::DeviceIndex device, size_t size) {
+  uintptr_t stream = current.streams[device] ? current_handle(device) : 0;
   return in_python([&] {
     py::int_ arguments[] = {py::int_(int{device}), py::int_(size), py::int_(stream),
                             py::int_(Site::number_with_gil())};
