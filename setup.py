@@ -7,7 +7,9 @@ from setuptools import setup
 
 sources = sorted(map(str, Path("src/gputwin/_runtime/allocator").glob("[!_]*.py")))
 sources += [f"src/gputwin/_checks/{name}.py" for name in ("order", "regions", "history")]
-flags = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
+# Were mypy to find the installed torch, it would spend minutes on that.
+flags = ["--config-file=", "--no-site-packages", "--follow-imports=silent"]
+flags += ["--ignore-missing-imports"]
 extensions = mypycify([*flags, *sources], group_name="gputwin._runtime.allocator.compiled")
 for extension in extensions:
     extension.optional = True

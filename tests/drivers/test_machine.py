@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 
 from gputwin._drivers.virtual.machine import Machine, cards
@@ -63,3 +66,19 @@ def test_a_machine_passes_through_the_environment_unchanged(card, monkeypatch):
     assert Machine.from_environment() == machine
     assert machine.properties(1).total_memory == machine.card.memory
     assert Machine.from_environment("t4").card == cards()["t4"]
+
+
+@pytest.mark.parametrize("memory", ["80GiB", "1TiB"])
+def test_one_process_has_addresses_for_all_of_the_largest_machine(memory, make_runtime):
+    driver = make_runtime(memory, gpus=64).start_driver()
+    addresses = [driver.mem_alloc(device, parse_size(memory)) for device in range(64)]
+    assert list(map(driver.pointer_device, addresses)) == list(range(64))
+
+
+def test_a_dropped_runtime_gives_its_addresses_back(make_runtime):
+    runtime = make_runtime()
+    runtime.session().allocator.allocate(0, 1, 0)
+    driver = weakref.ref(runtime.driver)
+    del runtime
+    gc.collect()
+    assert driver() is None

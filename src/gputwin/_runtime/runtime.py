@@ -140,7 +140,6 @@ class Runtime:
         self._settings: Settings | None = None
         self._lock = threading.RLock()
         self._deferred: dict[object, tuple[Callable[[], object], str]] = {}
-        os.register_at_fork(after_in_child=self._after_fork)
 
     @property
     def driver(self) -> Driver:
@@ -251,3 +250,4 @@ class Runtime:
 
 
 RUNTIME = Runtime()
+os.register_at_fork(after_in_child=RUNTIME._after_fork)

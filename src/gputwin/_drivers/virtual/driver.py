@@ -378,8 +378,7 @@ class VirtualDriver:
 
     def _context(self, device: int) -> _Context:
         if device not in self._contexts:
-            card, name = self.machine.card, f"virtual GPU {self.slot(device)}"
-            memory = DeviceMemory(card.memory, card.overhead, name, shared=not self._dry)
+            memory = DeviceMemory(self.machine, f"virtual GPU {self.slot(device)}", not self._dry)
             self._contexts.setdefault(device, _Context(memory))
         return self._contexts[device]
 

@@ -5,6 +5,7 @@ import mmap
 
 from gputwin import _system
 from gputwin._drivers.protocol import DriverError, Status
+from gputwin._drivers.virtual.machine import Machine
 from gputwin._units import GIB, MIB, round_up
 
 GRAIN = 2 * MIB  # CUDA hands out device memory in these steps.
@@ -12,13 +13,15 @@ GRAIN = 2 * MIB  # CUDA hands out device memory in these steps.
 # Each expandable segment reserves 9/8 of the capacity, and there is one per stream and size class.
 _ADDRESSES_PER_BYTE = 48
 _LEAST_ADDRESSES = 256 * GIB
+_ALL_ADDRESSES = 64 * 1024 * GIB  # Half of a process's, for its GPUs to share.
 
 
 class DeviceMemory:
-    def __init__(self, capacity: int, overhead: int, name: str, shared: bool) -> None:
-        self.capacity = capacity
-        self.used = overhead
-        span = max(round_up(capacity, GRAIN) * _ADDRESSES_PER_BYTE, _LEAST_ADDRESSES)
+    def __init__(self, machine: Machine, name: str, shared: bool) -> None:
+        self.capacity = machine.card.memory
+        self.used = machine.card.overhead
+        wanted = max(self.capacity * _ADDRESSES_PER_BYTE, _LEAST_ADDRESSES)
+        span = round_up(min(wanted, _ALL_ADDRESSES // machine.gpus), GRAIN)
         self.host = _system.SparseMemory(span + GRAIN, name, shared)
         start = round_up(self.host.address, GRAIN)
         self.addresses = range(start, start + span)
