@@ -24,8 +24,8 @@ def show(title: str, before: float, after: float) -> None:
 def live_tensors() -> None:
     with torch.device("cuda"):
         work = small_operators()
-        few = best_time(work)
-        crowd = [torch.ones(64) for _ in range(200_000)]
+    few = best_time(work)
+    crowd = [torch.ones(64, device="cuda") for _ in range(200_000)]
     del crowd[::2]  # That leaves as many free blocks as live ones.
     show("µs an operator, 100,000 live tensors / none", few * 2e3, best_time(work) * 2e3)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import random
 
 import pytest
 from hypothesis import settings, strategies
@@ -121,3 +122,17 @@ def test_invariants_hold(conf, make_runtime):
     run_state_machine_as_test(
         lambda: Allocations(make_runtime("256MiB", conf=conf).session()), settings=chosen
     )
+
+
+@pytest.mark.parametrize("conf", ["", "expandable_segments:True"])
+def test_each_of_thousands_of_holes_is_refilled_in_order_of_size_and_age(conf, make_runtime):
+    allocator, chance = make_runtime(conf=conf).session().allocator, random.Random(0)
+    holes = []
+    for _ in range(3000):  # Each is between live blocks, and together they take 4 KiB.
+        size = 512 * chance.randint(1, 6)
+        _, hole, _ = (allocator.allocate(0, part, 0) for part in (512, size, 3584 - size))
+        holes.append((size, hole))
+    for _, address in chance.sample(holes, len(holes)):
+        allocator.free_checked(address)
+    for size, address in sorted(holes, key=lambda hole: hole[0]):
+        assert allocator.allocate(0, size, 0) == address

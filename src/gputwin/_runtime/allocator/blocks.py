@@ -1,8 +1,11 @@
 """Segments, the blocks that they are cut into, and the sorted lists of free ones."""
 
+from typing import Final
+
 from gputwin._runtime.allocator.stacks import Stack
 
 PoolId = tuple[int, int]
+_ROW: Final = 128
 
 
 class Pool:
@@ -37,46 +40,75 @@ class SizeClass:
         return self.lists[stream]
 
     def free_blocks(self) -> list["Block"]:
-        return [block for stream in sorted(self.lists) for block in self.lists[stream].blocks]
+        return [block for stream in sorted(self.lists) for block in self.lists[stream].blocks()]
 
 
 class FreeList:
-    """Free blocks by size, then by their segment's age, then by address."""
+    """Free blocks by size, then by their segment's age, then by address.
+
+    They are kept in short rows, so that a change costs the same however many there are. Only a
+    sole row is ever empty.
+    """
 
     def __init__(self, owner: SizeClass, stream: int) -> None:
         self.owner = owner
         self.stream = stream
-        self.blocks: list[Block] = []
         self.expandable: list[Segment] = []
+        self._rows: list[list[Block]] = [[]]
 
-    def first_fit(self, size: int) -> int:
-        """The index of the smallest block of at least this size."""
-        return self._index(size, -1, 0)
+    def blocks(self) -> list["Block"]:
+        return [block for row in self._rows for block in row]
+
+    def best_fit(self, size: int) -> "Block | None":
+        return self._first_from(size, -1, 0)
+
+    def after(self, block: "Block") -> "Block | None":
+        return self._first_from(block.size, block.segment.rank, block.address + 1)
 
     def add(self, block: "Block") -> None:
         block.cached_at = self.owner.searches
-        self.blocks.insert(self._index(block.size, block.segment.rank, block.address), block)
+        size, rank, address = block.size, block.segment.rank, block.address
+        number = self._row_for(size, rank, address)
+        row = self._rows[number]
+        row.insert(_position(row, size, rank, address), block)
+        if len(row) > 2 * _ROW:
+            self._rows[number] = row[:_ROW]
+            self._rows.insert(number + 1, row[_ROW:])
 
     def remove(self, block: "Block") -> None:
-        self.blocks.pop(self._index(block.size, block.segment.rank, block.address))
+        size, rank, address = block.size, block.segment.rank, block.address
+        number = self._row_for(size, rank, address)
+        row = self._rows[number]
+        row.pop(_position(row, size, rank, address))
+        if not row and len(self._rows) > 1:
+            self._rows.pop(number)
 
-    def _index(self, size: int, rank: int, address: int) -> int:
-        blocks = self.blocks
-        low, high = 0, len(blocks)
+    def _first_from(self, size: int, rank: int, address: int) -> "Block | None":
+        row = self._rows[self._row_for(size, rank, address)]
+        index = _position(row, size, rank, address)
+        return row[index] if index < len(row) else None
+
+    def _row_for(self, size: int, rank: int, address: int) -> int:
+        """The first row that does not end before this key, or else the last."""
+        low, high = 0, len(self._rows) - 1
         while low < high:
             middle = (low + high) >> 1
-            block = blocks[middle]
-            if block.size != size:
-                before = block.size < size
-            elif block.segment.rank != rank:
-                before = block.segment.rank < rank
-            else:
-                before = block.address < address
-            if before:
+            if self._rows[middle][-1].sorts_before(size, rank, address):
                 low = middle + 1
             else:
                 high = middle
         return low
+
+
+def _position(row: list["Block"], size: int, rank: int, address: int) -> int:
+    low, high = 0, len(row)
+    while low < high:
+        middle = (low + high) >> 1
+        if row[middle].sorts_before(size, rank, address):
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 class Segment:
@@ -122,6 +154,11 @@ class Block:
         self.events = 0
         self.cached_at = 0
         self.stack: Stack | None = None  # Where it was allocated, if that was recorded.
+
+    def sorts_before(self, size: int, rank: int, address: int) -> bool:
+        if self.size != size:
+            return self.size < size
+        return self.segment.rank < rank if self.segment.rank != rank else self.address < address
 
     def is_split(self) -> bool:
         return self.prev is not None or self.next is not None

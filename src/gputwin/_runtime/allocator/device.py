@@ -136,21 +136,21 @@ class DeviceAllocator:
 
     def _take_cached(self, home: FreeList, size: int) -> Block | None:
         """The best fit, unless it is too good a block to spend on this request."""
-        settings, blocks = self.settings, home.blocks
+        settings = self.settings
         if self.limit >= 0 and settings.gc_threshold > 0:
             home.owner.searches += 1
-        index = home.first_fit(size)
+        block = home.best_fit(size)
         if home.expandable:
-            index = _prefer_bounded(blocks, index, settings.expandable)
-        if index == len(blocks):
+            block = _prefer_bounded(home, block, settings.expandable)
+        if block is None:
             return None
-        found = blocks[index].size
         if size < settings.max_split_size:
-            if found >= settings.max_split_size:
+            if block.size >= settings.max_split_size:
                 return None
-        elif found >= size + settings.max_non_split_rounding:
+        elif block.size >= size + settings.max_non_split_rounding:
             return None
-        return blocks.pop(index)
+        home.remove(block)
+        return block
 
     def _obtain(self, home: FreeList, size: int, request: int) -> Block:
         """Find memory when the cache has none, by ever more drastic means."""
@@ -317,15 +317,14 @@ class DeviceAllocator:
         return sum([block.size for size_class in classes for block in size_class.free_blocks()])
 
 
-def _prefer_bounded(blocks: list[Block], index: int, expandable: bool) -> int:
+def _prefer_bounded(home: FreeList, block: Block | None, expandable: bool) -> Block | None:
     """A block that could grow counts at its grown size, which keeps it for larger requests."""
-    while index < len(blocks) and blocks[index].segment.page_size:
-        if expandable and (
-            index + 1 == len(blocks) or _reach(blocks[index + 1]) >= _reach(blocks[index])
-        ):
+    while block is not None and block.segment.page_size:
+        following = home.after(block)
+        if expandable and (following is None or _reach(following) >= _reach(block)):
             break
-        index += 1
-    return index
+        block = following
+    return block
 
 
 def _reach(block: Block) -> int:

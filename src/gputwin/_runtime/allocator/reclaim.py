@@ -29,11 +29,11 @@ def collect_garbage(segments: Segments, large: SizeClass, excess: int) -> None:
 def release_oversize(segments: Segments, home: FreeList, size: int, max_split: int) -> bool:
     """Release the smallest block that is big enough, or else the largest ones. Were they enough?"""
     needed = max(size, max_split)
-    index = home.first_fit(needed)
-    if index < len(home.blocks) and _is_whole(home.blocks[index]):
-        segments.release(home.blocks[index])
+    enough = home.best_fit(needed)
+    if enough is not None and _is_whole(enough):
+        segments.release(enough)
         return True
-    for block in home.blocks[:index][::-1]:
+    for block in [smaller for smaller in home.blocks() if smaller.size < needed][::-1]:
         if needed <= 0 or block.size < max_split:
             break
         if _is_whole(block):
