@@ -51,7 +51,7 @@ def long_run() -> None:
     for operators in 100_000, 900_000:
         for _ in range(operators // 500):
             work()
-        readings.append((best_time(work, 0.5) * 2e3, resident_mib()))
+        readings.append((best_time(work, 4) * 2e3, resident_mib()))
     for what, before, after in zip(("µs an operator", "MiB of the host"), *readings, strict=True):
         show(f"{what}, after 1,000,000 / 100,000", before, after)
 

@@ -160,3 +160,17 @@ def test_a_close_call_gets_a_run_of_its_own_since_retries_may_save_it():
     table = fit.judge(cards().values(), cards()["a100-80gb"], run)
     assert [card.id for card in table.cards if not card.fits] == ["t4"]
     assert {"l4", "rtx4090"} <= set(ran) and not {"t4", "l40s", "h100"} & set(ran)
+
+
+def test_a_caveat_counts_the_calls_that_were_skipped(tmp_path):
+    code = """
+        import torch
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        x = torch.ones(8, 8, 512, 64, dtype=torch.half, device="cuda")
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            for _ in range(3):
+                torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    """
+    _, report = reported(tmp_path, code, "--dry", "--gpu", "h100")
+    assert "cuDNN workspaces are not counted: 3 attention calls" in report["caveats"]

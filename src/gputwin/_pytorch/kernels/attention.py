@@ -267,12 +267,16 @@ def _efficient_by_head_backward(*arguments: Any) -> list[Tensor | None]:
 # cuDNN's attention
 
 
+@check("_scaled_dot_product_cudnn_attention")
+def _start_cudnn(*arguments: object) -> None:
+    caveat("cuDNN workspaces are not counted", "attention call")
+
+
 @kernel("_scaled_dot_product_cudnn_attention")
 def _cudnn(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *rest: Any
 ) -> tuple[Any, ...]:
     keep_sums, dropout, causal, _, scale = rest
-    caveat("cuDNN workspaces are not counted", "attention call")
     seed = _new_seed(query, dropout)
     out, log_sums = Problem(
         query, key, value, bias, causal, scale, dropout, seed_number(seed)
