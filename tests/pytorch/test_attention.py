@@ -143,3 +143,10 @@ def test_a_backend_that_cannot_serve_says_why(capability):
     ):
         attend(*inputs())
     assert any("compute capability 8.0" in str(reason.message) for reason in reasons)
+
+
+def test_a_backward_pass_without_the_forward_passes_sums_is_refused():
+    x = torch.ones(1, 64, 2, 16, device="cuda", requires_grad=True)
+    out, *_ = torch.ops.aten._efficient_attention_forward(x, x, x, *[None] * 5, 0.0, 0)
+    with pytest.raises(RuntimeError, match="compute_log_sumexp"):
+        out.sum().backward()

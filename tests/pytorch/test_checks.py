@@ -1,5 +1,6 @@
 import collections
 import gc
+import io
 import threading
 
 import pytest
@@ -113,7 +114,7 @@ def test_reading_a_value_waits_for_its_stream():
 
 
 READS = "host + 1", "host[0].item()", "host.tolist()", "host.numpy()", "host.clone()"
-READS += ("torch.save(host, __import__('io').BytesIO())",)
+READS += tuple(f"torch.save(host, io.BytesIO(), _use_new_zipfile_serialization={n})" for n in "01")
 LOOKS = "host[1:].view(-1).shape", "host.is_pinned()", "torch.empty_like(host)", "host.detach()"
 
 
@@ -124,6 +125,12 @@ def test_the_host_must_not_read_a_download_in_flight(code, found):
     assert [finding[0] for finding in found()] == ["unsynced-host-access"] * (code in READS)
     torch.cuda.synchronize()
     assert host.tolist() == [1] * 4
+
+
+def test_saving_a_gpus_tensor_waits_for_the_downloads_that_are_saved_after_it(found):
+    x = torch.ones(4, device="cuda")
+    torch.save([x, x.to("cpu", non_blocking=True)], io.BytesIO())
+    assert not found()
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,14 @@ def test_each_operators_peak_and_remainder_are_cudas(arch, tmp_path):
     assert differing == ["x.flatten().sort()"] * (arch == "sm80")
 
 
+def test_kernels_copy_the_layouts_that_cudas_cannot_take(tmp_path):
+    cases = json.loads(gzip.decompress((DATA / "layouts.json.gz").read_bytes()))
+    results = measured(tmp_path, [case[:2] for case in cases])
+    for (*_, recorded), (name, passes) in zip(cases, results, strict=True):
+        for ours, theirs in zip(passes, recorded, strict=True):
+            assert growth(ours) == pytest.approx(growth(theirs), abs=64), name
+
+
 def test_dry_and_computed_runs_allocate_identically(tmp_path):
     setup = "x, w = real(4, 8, 96, 64, dtype={}), real(64, dtype={})"
     expressions = [

@@ -35,7 +35,7 @@ _DIRECT = {
 }
 
 # CUDA's kernels for these are faster forms of a generic one, which allocates the same results.
-_COMPOSITE = "_foreach_", "split_with_sizes_copy.out", "_chunk_cat", "_grouped_mm"
+_COMPOSITE = "_foreach_", "split_with_sizes_copy.out", "_grouped_mm"
 
 # These generic kernels call a CUDA one through a pointer, where the wheel has it.
 _HIDDEN = "ldexp.Tensor", "ldexp.out", "ldexp_"
@@ -64,7 +64,9 @@ def register(entries: list[Entry]) -> None:
         for key in entry.keys
         if key != "CUDA" or entry.name not in _PRIMITIVES
     ]
-    specs += [_on_host(f"aten::{name}", "CUDA") for name in _HIDDEN]
+    for name in _HIDDEN:
+        specs.append(_on_host(f"aten::{name}", "CUDA"))
+        _apply(RULES.lookup(name), specs[-1])
     specs.append(_in_python("aten::_cudnn_rnn", "AutocastCUDA", kernels.recurrent.under_autocast))
     listed = {(f"aten::{entry.name}", key) for entry in entries for key in entry.keys}
     specs += [_unlisted(*kernel) for kernel in _compiled_kernels() - listed]

@@ -5,6 +5,8 @@ They follow the host code of torch 2.14. A rule is asked once for each form of c
 
 from gputwin._pytorch.footprints import (
     attention,
+    convolutions,
+    images,
     indexing,
     layers,
     products,
@@ -13,4 +15,14 @@ from gputwin._pytorch.footprints import (
     unknown,
 )
 
-__all__ = ["attention", "indexing", "layers", "products", "reductions", "sorting", "unknown"]
+__all__ = [
+    "attention",
+    "convolutions",
+    "images",
+    "indexing",
+    "layers",
+    "products",
+    "reductions",
+    "sorting",
+    "unknown",
+]

@@ -67,5 +67,12 @@ def _rule(first: int, *names: str) -> None:
 
 
 _rule(0, "mm", "bmm", "dot", "vdot", "_int_mm", "_scaled_mm", "_scaled_mm_v2")
-_rule(1, "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addbmm_", "addmv", "addmv_")
-_rule(1, "_addmm_activation")
+_rule(1, "addmm", "addmm_", "baddbmm", "baddbmm_", "addmv", "addmv_", "_addmm_activation")
+
+
+@footprint("addbmm", "addbmm_")
+def _one_by_one(script: Script, x: Tensor, left: Tensor, right: Tensor, *rest: object) -> None:
+    script.results()
+    if left.numel() and right.numel():
+        script.take_all(*(m.nbytes // len(m) for m in (right, left) if not _suits_blas(m)))
+        script.blas()

@@ -111,16 +111,21 @@ def _norm(script: Script, x: Tensor, order: object, dims: Dims, *rest: Any) -> N
     add_up(script, x, dims, dtype)
 
 
-def _simple(names: str, partial: Callable[[Tensor], int], vector: int = 4) -> None:
+def _simple(
+    names: str, partial: Callable[[Tensor], int], vector: int = 4, flattens: bool = False
+) -> None:
     @footprint(*names.split())
     def rule(script: Script, x: Tensor, dims: Any = None, *rest: object) -> None:
         script.results()
+        if flattens and dims is None:
+            script.contiguous(x)
+            x = model(x.shape, x.dtype)
         reduce(script, x, None if isinstance(dims, Tensor) else dims, partial(x), vector)
 
 
 _simple("amax.out amin.out", lambda x: x.itemsize)
-_simple("aminmax.out", lambda x: 2 * x.itemsize)
-_simple("argmax.out argmin.out max.dim_max min.dim_min", lambda x: 16)
+_simple("aminmax.out", lambda x: 2 * x.itemsize, flattens=True)
+_simple("argmax.out argmin.out max.dim_max min.dim_min", lambda x: 16, flattens=True)
 _simple("all.out all.dims_out all.all_out any.out any.dims_out any.all_out", lambda x: 1)
 _simple(
     "var.correction var.correction_out std.correction std.correction_out "

@@ -81,6 +81,16 @@ def footprint(*names: str) -> Callable[[F], F]:
     return register
 
 
+def copying(positions: list[int], *names: str, before_results: bool = False) -> None:
+    """The rule of kernels that only make these of their arguments contiguous, in this order."""
+
+    @footprint(*names)
+    def rule(script: Script, *arguments: object) -> None:
+        if not before_results:
+            script.results()
+        script.contiguous(*(arguments[position] for position in positions))
+
+
 def accumulator(dtype: torch.dtype) -> int:
     """The bytes in which kernels add up a type."""
     return (

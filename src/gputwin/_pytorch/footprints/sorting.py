@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.footprints.reductions import add_up, model, reduce
-from gputwin._pytorch.footprints.script import Script, ceil_div, footprint
+from gputwin._pytorch.footprints.script import Script, ceil_div, copying, footprint
 from gputwin._pytorch.footprints.unknown import note_unknown
 from gputwin._units import round_up
 
@@ -15,6 +15,10 @@ _SORTED_IN_PLACE = 4096
 _ALIGNMENT = 256
 # A slice of at least this length is selected from by several blocks, if there are so few slices.
 _MULTIBLOCK = (20, 20000), (40, 10000), (80, 8000), (199, 5000), (799, 3000), (4000, 800)
+
+
+copying([0, 1, 2], "_cummax_helper", "_cummin_helper")
+copying([0], "_logcumsumexp", "kthvalue.values")
 
 
 def _storage(*parts: int) -> int:

@@ -10,15 +10,18 @@ _FAMILIES = {
         "_linalg_svd _linalg_eigh linalg_eig _linalg_eigvals _linalg_solve_ex _linalg_det "
         "_linalg_slogdet linalg_lstsq linalg_solve_triangular triangular_solve cholesky "
         "cholesky_inverse _cholesky_solve_helper geqrf ormqr linalg_householder_product "
-        "linalg_matrix_exp linalg_ldl_factor_ex linalg_ldl_solve"
+        "linalg_matrix_exp linalg_ldl_factor_ex linalg_ldl_solve lu_unpack"
     ),
     "cuFFT": "_fft_r2c _fft_c2r _fft_c2c",
-    "unique, median and mode": (
+    "unique, median, mode and bincount": (
         "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive median nanmedian "
-        "mode"
+        "mode bincount"
     ),
     "embedding bags": "_embedding_bag _embedding_bag_dense_backward _embedding_bag_forward_only",
     "CTC and distance kernels": "_ctc_loss _ctc_loss_backward _cdist_backward _pdist_backward",
+    "margin losses and segment reductions": (
+        "multi_margin_loss multilabel_margin_loss_forward segment_reduce"
+    ),
     "masked selection and scattering": "masked_select masked_scatter_ put_",
     UNUSUAL_CONVOLUTIONS: (
         "slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d"

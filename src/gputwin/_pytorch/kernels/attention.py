@@ -229,6 +229,10 @@ def _efficient_backward(
     problems = batch.problems(
         bias, mask_type == 1, _window(mask_type, window), scale, dropout, seed_number(seed)
     )
+    require(
+        log_sums.numel() or not query.numel(),
+        "attention's backward pass needs the sums that compute_log_sumexp=True keeps",
+    )
     rows = [log_sums] if starts is None else log_sums.split(1)
     sums = [
         row[..., : query[:, span].shape[1]]

@@ -26,5 +26,6 @@ for _name in (
     *("replication_pad2d.out", "replication_pad2d_backward.default"),
     *("replication_pad3d.out", "replication_pad3d_backward.default"),
     *("max_unpool2d.default", "channel_shuffle.default"),
+    *("native_group_norm.default", "native_group_norm_backward.default"),
 ):
     _on_contiguous_inputs(_name)

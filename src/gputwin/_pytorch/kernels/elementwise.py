@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.rules import kernel, require, widen
@@ -35,6 +36,14 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         f"\"fused_dropout\" not implemented for '{type_name(x)}'",
     )
     return _drop(x, 1 - p, BRIDGE.native.host_generator())
+
+
+@kernel("native_dropout_backward.default")
+def _dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """On CUDA, the result does not keep a transposed gradient's strides."""
+    require(mask.dtype == torch.bool, f"Mask should be Bool Scalar Type{type_name(mask)}")
+    result = torch.empty_like(grad, memory_format=suggest_memory_format(grad))
+    return torch.mul(grad, mask, out=result).mul_(scale)
 
 
 @kernel("_fused_dropout")

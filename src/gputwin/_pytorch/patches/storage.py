@@ -1,6 +1,5 @@
 """Storages and the legacy tensor types, whose CUDA branches are compiled into torch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,23 +16,25 @@ _Base = torch._C.StorageBase
 def apply(patcher: Patcher) -> None:
     torch.UntypedStorage.__new__ = staticmethod(_new)
     torch.UntypedStorage.resize_ = _resize
-    torch.serialization.location_tag = _noting_reads(torch.serialization.location_tag)
+    writer = torch._C.PyTorchFileWriter
+    writer.write_record = _noting_reads(writer.write_record)
+    torch.UntypedStorage._write_file = _noting_reads(_Base._write_file)
     if not torch._C._has_cuda:
         for legacy in [kind for kind in torch._tensor_classes if kind.is_cuda]:
             BRIDGE.native.enable_legacy_type(legacy)
 
 
-def _noting_reads(location_tag: Callable[[Any], str]) -> Callable[[Any], str]:
-    """`torch.save` asks this of each storage, whose bytes it then reads with no operator."""
+def _noting_reads(write: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.save` reads each storage's bytes with no operator."""
 
-    @functools.wraps(location_tag)
-    def tag(storage: Any) -> str:
-        if RUNTIME.initialized and (plain := storage.untyped()).device.type == "cpu":
-            region = Region(0, plain.data_ptr(), plain.nbytes())
-            BRIDGE.session().monitor.touch_pinned(region, write=False)
-        return location_tag(storage)
+    def noting(*arguments: Any, **options: Any) -> Any:
+        for storage in arguments if RUNTIME.initialized else ():
+            if isinstance(storage, _Base) and storage.device.type == "cpu":
+                region = Region(0, storage.data_ptr(), storage.nbytes())
+                BRIDGE.session().monitor.touch_pinned(region, write=False)
+        return write(*arguments, **options)
 
-    return tag
+    return noting
 
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> Any:

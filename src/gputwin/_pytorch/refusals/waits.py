@@ -6,6 +6,7 @@ That orders the host after the stream, fails in a capture, and shows in the sync
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gputwin._pytorch.bridge import BRIDGE
@@ -25,6 +26,18 @@ def _finds_unique_values(elements: Tensor, tests: Tensor, are_unique: bool, *res
     return not are_unique and tests.numel() >= int(10 * elements.numel() ** 0.145) > 0
 
 
+def _counts_a_mask(
+    x: Tensor, indices: list[Tensor | None], values: object, add: bool, *rest: object
+) -> bool:
+    """A mask becomes indices, unless one number is filled in."""
+    given = [index for index in indices if index is not None]
+    one_number = not isinstance(values, Tensor) or (values.is_cpu and values.numel() == 1)
+    if one_number and len(given) == 1 and not add:
+        return False
+    return any(index.is_cuda and index.dtype in (torch.bool, torch.uint8) for index in given)
+
+
+_waits("_index_put_impl_", where=_counts_a_mask)
 _waits("linalg_matrix_exp", "linalg_eig", "_linalg_eigvals")
 _waits("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc")
 _waits("masked_fill_.Tensor", "index_fill_.int_Tensor", where=lambda *args: args[-1].is_cuda)
