@@ -174,3 +174,20 @@ def test_a_caveat_counts_the_calls_that_were_skipped(tmp_path):
     """
     _, report = reported(tmp_path, code, "--dry", "--gpu", "h100")
     assert "cuDNN workspaces are not counted: 3 attention calls" in report["caveats"]
+
+
+def test_kernels_whose_shapes_pytorch_cannot_tell_are_skipped_too(tmp_path):
+    code = """
+        import resource, torch
+        import torch.nn.functional as F
+
+        torch.backends.cudnn.enabled = False
+        x = torch.ones(64, 4, 1024, 1024, device="cuda", requires_grad=True)
+        w = torch.ones(4, 4, 3, 3, device="cuda")
+        y = F.conv2d(F.conv2d(x, w), w, dilation=2)
+        F.mish(torch.fake_quantize_per_tensor_affine(y, 0.1, 0, 0, 255)).sum().backward()
+        torch.optim.SGD([x], momentum=0.9, fused=True).step()
+        torch.optim.AdamW([x], lr=torch.tensor(0.1, device="cuda"), fused=True).step()
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 20)
+    """
+    assert output(gputwin("run", "--dry", script(tmp_path, code))) == "0"  # GiB of the host's.

@@ -104,8 +104,8 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tens
     return *(None if g is None else g.contiguous(memory_format=form) for g in grads), of_bias
 
 
-@kernel("_conv_depthwise2d", "conv_depthwise3d")
-def _depthwise(
+@kernel("_conv_depthwise2d", "conv_depthwise3d", "slow_conv_dilated2d", "slow_conv_dilated3d")
+def _without_cudnn(
     x: Tensor,
     weight: Tensor,
     size: Sizes,
@@ -115,8 +115,19 @@ def _depthwise(
     dilation: Sizes,
     *out: Tensor,
 ) -> Tensor:
-    result = _convolve(x, weight, bias, stride, padding, dilation, x.shape[1])
+    result = _convolve(x, weight, bias, stride, padding, dilation, x.shape[1] // weight.shape[1])
     return _deliver(result.contiguous(), out)
+
+
+@kernel("_slow_conv2d_forward")
+def _undilated(*arguments: Any) -> Tensor:
+    return _without_cudnn(*arguments[:6], [1, 1], *arguments[6:])
+
+
+@kernel("slow_conv_transpose3d.default")
+def _transposed_3d(x: Tensor, weight: Tensor, size: Sizes, *rest: Any) -> Tensor:
+    bias, stride, padding, extra, dilation = rest
+    return _convolve(x, weight, bias, stride, padding, dilation, 1, extra).contiguous()
 
 
 def _deliver(result: Tensor, trailing: tuple[Any, ...]) -> Tensor:

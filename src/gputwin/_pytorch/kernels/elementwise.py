@@ -57,6 +57,22 @@ def _masked_scale(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return (x * mask).mul_(scale)
 
 
+def _shaped_like_its_input(name: str, with_mask: bool = False) -> None:
+    """PyTorch cannot tell these results' shapes, so a dry run would have to compute them."""
+
+    @kernel(f"{name}.default")
+    def compute(x: Tensor, *rest: object) -> Any:
+        if not x.is_meta:
+            return getattr(aten, name).default(x, *rest)
+        result = torch.empty_like(x)
+        return (result, torch.empty_like(x, dtype=torch.bool)) if with_mask else result
+
+
+_shaped_like_its_input("mish_backward")
+_shaped_like_its_input("fake_quantize_per_tensor_affine_cachemask", with_mask=True)
+_shaped_like_its_input("fake_quantize_per_channel_affine_cachemask", with_mask=True)
+
+
 def type_name(tensor: Tensor) -> str:
     """A dtype as C++ messages spell it."""
     return str(tensor.type()).rpartition(".")[2].removesuffix("Tensor")

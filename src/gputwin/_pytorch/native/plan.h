@@ -109,6 +109,13 @@ struct Plan {
   }
 
  private:
+  // Several fused optimizers have no kernel for models, and need none.
+  static bool only_updates(const Kernel& kernel) {
+    return kernel.in_place && kernel.op.schema().returns().empty() &&
+           !kernel.op.hasKernelForDispatchKey(c10::DispatchKey::Meta) &&
+           !kernel.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+  }
+
   Plan(const Kernel& kernel, Arguments arguments, const Survey& survey) : results(arguments.vec()) {
     c10::InferenceMode normal(false);  // The models outlive it.
     OnHost scope;
@@ -125,6 +132,11 @@ struct Plan {
     if (kernel.slots.back().out)
       written.erase(written.begin(),
                     written.end() - std::min(written.size(), kernel.op.schema().returns().size()));
+    if (only_updates(kernel)) {
+      results.clear();
+      known = true;
+      return;
+    }
     known = succeeds([&] { kernel.compute_shapes(results, survey); });
     // Some kernels for models return a copy of what they write.
     for (size_t n = 0; known && !kernel.makes_tensors && n < results.size() && n < written.size();
