@@ -34,6 +34,11 @@ def fsdp1(model):
     return FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([nn.Linear]))
 
 
+def fsdp1_with_original_parameters(model):
+    policy = ModuleWrapPolicy([nn.Linear])
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, use_orig_params=True)
+
+
 def tensor_parallel(model):
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
     return parallel.parallelize_module(model, mesh, plan)
@@ -42,13 +47,14 @@ def tensor_parallel(model):
 def train(model, batches):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     for batch in batches:
+        loss = (model(batch) - 1).square().mean()
         optimizer.zero_grad()
-        (model(batch) - 1).square().mean().backward()
+        loss.backward()
         optimizer.step()
     return model.eval()(torch.ones(2, 6, device="cuda"))
 
 
-for wrap in ddp, sync_batch_norm, fsdp2, fsdp1, tensor_parallel:
+for wrap in ddp, sync_batch_norm, fsdp2, fsdp1, fsdp1_with_original_parameters, tensor_parallel:
     torch.manual_seed(0)
     middle = nn.BatchNorm1d(8) if wrap is sync_batch_norm else nn.Tanh()
     model = nn.Sequential(nn.Linear(6, 8), middle, nn.Linear(8, 3)).cuda()

@@ -43,6 +43,8 @@ class Reporter:
         self._waits[place][0] += 1
 
     def race(self, old: Access, new: Access) -> None:
+        if self._is_fsdps_own(old):
+            return
         first, second = self.stream_names[old.stream], self.stream_names[new.stream]
         before = self.place(old.site, f"{_verb(old)} on {first}")
         tensor = f"a {format_size(old.region.size())} tensor"
@@ -87,6 +89,15 @@ class Reporter:
             self.place(freed, "freed"),
             self.place(replay, "replayed"),
         )
+
+    def _is_fsdps_own(self, access: Access) -> bool:
+        """FSDP1 clears a dropped gradient on a stream that it never waits for.
+
+        That stream is idle, so the write is over long before the next use. No program can mend it.
+        """
+        stack = self._stacks.at(access.site)
+        file, _, function = next(iter(stack.frames() if stack else []), ("", 0, ""))
+        return function == "_writeback_tensor" and file.endswith("/fsdp/_flat_param.py")
 
 
 def _verb(access: Access) -> str:

@@ -85,7 +85,7 @@ class Stacks:
             frame = frame.f_back
         node = self._follow(self._root, frame)
         outermost = node.code.co_filename if node.code else PACKAGE
-        if outermost.startswith(PACKAGE) or outermost.endswith("/autograd/function.py"):
+        if outermost.startswith(PACKAGE) or "/torch/" in outermost:
             node = self._follow(node, caller_of_backward())
         return node
 
