@@ -218,3 +218,20 @@ def test_caches_buffers_and_deep_models_are_no_leak():
         cache.append(model(batch()).detach())
     deep = nn.Sequential(*(network() for _ in range(40)))
     assert deep(batch()).requires_grad and len(cache) == 80
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_many_gradients_and_their_norms_beside_a_recurrent_graph_are_no_leak(clip):
+    layers, cell = [network() for _ in range(40)], nn.Linear(8, 8, device="cuda")
+    weights = [weight for layer in layers for weight in layer.parameters()]
+    for weight in weights:
+        weight.register_hook(torch.clone)  # The backward pass then has two stacks, in turns.
+    for _ in range(3):
+        state = batch()
+        for _ in range(20):
+            state = cell(state)
+        loss = nn.Sequential(*layers)(state).sum()
+        loss.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(weights, 1.0)
+    assert loss.grad_fn

@@ -14,28 +14,40 @@ _Base = torch._C.TensorBase
 
 def teach(leaks: Leaks) -> None:
     leaks.holders |= dict.fromkeys((torch.Tensor, torch.nn.Parameter), _block_of)
-    leaks.count_reuse = _count_reuse
+    leaks.reach, leaks.count_reuse = _gradients_blocks, _count_reuse
 
 
 def _block_of(tensor: Any) -> int:
     """A tensor that autograd has saved keeps its Python object, though no code can name it."""
     with torch._C.DisableTorchFunction():
-        if not tensor.is_cuda or tensor.layout != torch.strided or tensor.is_nested:
-            return 0
         # The caller's list and loop, this argument, the count's own, and one from C++ if it shares.
-        if tensor._use_count() > 1 and sys.getrefcount(tensor) <= 5:
-            return 0
-        try:
-            return int(_Base.data_ptr(tensor) - tensor.storage_offset() * tensor.element_size())
-        except RuntimeError:  # A transform's wrapper has no storage.
-            return 0
+        return 0 if tensor._use_count() > 1 and sys.getrefcount(tensor) <= 5 else _start(tensor)
+
+
+def _start(tensor: Any) -> int:
+    if not tensor.is_cuda or tensor.layout != torch.strided or tensor.is_nested:
+        return 0
+    try:
+        return int(_Base.data_ptr(tensor) - tensor.storage_offset() * tensor.element_size())
+    except RuntimeError:  # A transform's wrapper has no storage.
+        return 0
+
+
+def _gradients(holders: list[Any]) -> list[Any]:
+    leaves = [t for t in holders if isinstance(t, torch.Tensor) and not t._is_view() and t.is_leaf]
+    return [leaf.grad for leaf in leaves if leaf.grad is not None]
+
+
+def _gradients_blocks(holders: list[Any]) -> list[int]:
+    with torch._C.DisableTorchFunction():
+        return list(map(_start, _gradients(holders)))
 
 
 def _count_reuse(holders: list[Any]) -> int:
     with torch._C.DisableTorchFunction():
         tensors = [t for t in holders if isinstance(t, torch.Tensor) and not t._is_view()]
         # With `create_graph=True`, a leaf's gradient has a graph too.
-        tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+        tensors += _gradients(holders)
         seen = {tensor.grad_fn for tensor in tensors}
     seen.discard(None)
     stack, uses = list(seen), collections.Counter[object]()

@@ -9,7 +9,7 @@ from gputwin._runtime.allocator.blocks import Block
 from gputwin._runtime.allocator.caching import CachingAllocator
 from gputwin._runtime.allocator.growth import RISES, Growth
 from gputwin._runtime.allocator.ownership import Allocation
-from gputwin._runtime.allocator.stacks import Stack
+from gputwin._runtime.allocator.stacks import Stack, caller_of_backward
 from gputwin._runtime.reporter import Reporter
 from gputwin._units import format_size
 
@@ -31,6 +31,8 @@ class Leaks:
     def __init__(self, allocator: CachingAllocator, reporter: Reporter) -> None:
         # The block that an object of each type lets the program reach, or 0.
         self.holders: dict[type, Callable[[object], int]] = {Allocation: lambda o: o.address}  # type: ignore[attr-defined]
+        # Further blocks that some holders lead to.
+        self.reach: Callable[[list[object]], list[int]] = lambda holders: []
         # How often the most used leaf occurs in the autograd graphs of some holders.
         self.count_reuse: Callable[[list[object]], int] = lambda holders: 0
         self._allocator = allocator
@@ -39,6 +41,8 @@ class Leaks:
         allocator.on_growth = self._inspect
 
     def _inspect(self) -> None:
+        if caller_of_backward():  # Its gradients in the making would look like a leak.
+            return
         stacks, self._growth.due = self._growth.due, []
         blocks: dict[Stack, list[Block]] = {stack: [] for stack in stacks}
         for block in self._allocator.blocks():
@@ -58,9 +62,10 @@ class Leaks:
     def _judge(self, blocks: dict[Stack, list[Block]]) -> None:
         objects = [o for o in gc.get_objects() if type(o) in self.holders]
         addresses = [self.holders[type(o)](o) for o in objects]
-        visible = set(addresses)
+        visible = {*addresses, *self.reach(objects)}
         hidden = {s: [b for b in own if b.address not in visible] for s, own in blocks.items()}
-        hidden = {stack: own for stack, own in hidden.items() if len(own) >= _ENOUGH}
+        # One foreach operator makes many hidden blocks too, but all in a row.
+        hidden = {s: own for s, own in hidden.items() if min(len(own), s.returns) >= _ENOUGH}
         # A deep model has as many hidden blocks, but uses each of its weights once.
         if hidden and self.count_reuse(objects) >= _ENOUGH:
             count = self._report("graphs", hidden)

@@ -22,6 +22,7 @@ class Growth:
         self._calls: dict[str, int] = {}
         self._lap = 0
         self._opener: Stack | None = None
+        self._latest: Stack | None = None
         self._suspects: dict[int, tuple[memoryview, list[Stack]]] = {}
 
     def gain(self, stack: Stack) -> None:
@@ -35,7 +36,9 @@ class Growth:
             stack.most_live = stack.live
             if stack.lap != self._lap:
                 stack.lap = self._lap
+                stack.returns += self._latest is not stack
                 self._rise(stack)
+        self._latest = stack
 
     def lose(self, block: Block, stack: Stack) -> None:
         stack.live -= 1
