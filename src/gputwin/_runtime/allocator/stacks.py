@@ -1,5 +1,6 @@
 """Python stacks, each kept once."""
 
+import gc
 import os
 import sys
 from types import CodeType, FrameType
@@ -105,7 +106,14 @@ class Stacks:
 
 def caller_of_backward() -> FrameType | None:
     """Autograd's threads have no callers in Python, so they borrow those of a thread that waits."""
-    for frame in sys._current_frames().values():
+    collecting = gc.isenabled()
+    gc.disable()  # In Python 3.11, a finalizer that runs inside this call can deadlock.
+    try:
+        frames = sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
+    for frame in frames.values():
         if frame.f_code.co_name == "_engine_run_backward":
             return frame
     return None
