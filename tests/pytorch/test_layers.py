@@ -182,3 +182,12 @@ def test_results_have_cudas_layout(code, stays_channels_last):
     x = torch.randn(2, 5, 5, 4, device="cuda").permute(0, 3, 1, 2)
     result = eval(code, {"F": nn.functional, "x": x})
     assert (result.stride(1) == 1) == stays_channels_last != result.is_contiguous()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("loss", [nn.MSELoss, nn.SmoothL1Loss])
+def test_a_loss_warns_of_nothing(loss, reduction):
+    x, target = torch.randn(2, 4, 3)
+    result = loss(reduction=reduction)(x.cuda(), target.cuda())
+    torch.testing.assert_close(result.cpu(), loss(reduction=reduction)(x, target))

@@ -73,6 +73,19 @@ _shaped_like_its_input("fake_quantize_per_tensor_affine_cachemask", with_mask=Tr
 _shaped_like_its_input("fake_quantize_per_channel_affine_cachemask", with_mask=True)
 
 
+def _reducing_loss(operator: Any) -> Callable[..., Any]:
+    def compute(x: Tensor, target: Tensor, reduction: int, *rest: Any) -> Any:
+        """These first give their result the input's shape, and would warn of resizing it."""
+        out = rest[-1].resize_(0) if reduction else rest[-1]
+        return operator(x, target, reduction, *rest[:-1], out=out)
+
+    return compute
+
+
+kernel("mse_loss.out")(_reducing_loss(aten.mse_loss.out))
+kernel("smooth_l1_loss.out")(_reducing_loss(aten.smooth_l1_loss.out))
+
+
 def type_name(tensor: Tensor) -> str:
     """A dtype as C++ messages spell it."""
     return str(tensor.type()).rpartition(".")[2].removesuffix("Tensor")
