@@ -1,4 +1,5 @@
 import random
+import re
 
 import opinfo
 import pytest
@@ -21,3 +22,21 @@ def test_no_dtype_that_the_database_lists_for_cuda_is_refused(dtype):
 
 def test_the_exceptions_are_under_one_percent():
     assert len(opinfo.EXCEPTIONS.keys() & opinfo.OPERATORS.keys()) < 0.01 * len(opinfo.OPERATORS)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_wrong_calls_fail_as_the_database_says_they_do_on_cuda():
+    differing = set()
+    for name, op in opinfo.OPERATORS.items():
+        for case in op.error_inputs("cuda") if op.error_inputs_func else ():
+            sample = case.sample_input
+            try:
+                op(sample.input, *sample.args, **sample.kwargs)
+            except case.error_type as error:
+                if re.search(case.error_regex, str(error)):
+                    continue
+            differing.add(name)
+    # Five accept their cases on the CPU too. CUDA's median takes 25 dimensions at most.
+    assert differing - {"histogramdd"} == {  # CUDA has no kernel for that one.
+        *("clamp_max", "clamp_min", "__rmod__", "__rpow__", "__rsub__", "median")
+    }

@@ -7,6 +7,7 @@ import gc
 import os
 import queue
 import shutil
+import textwrap
 import threading
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from support import gputwin, output, script
 
 import gputwin as package
 
+TESTS = Path(__file__).parents[1]
 MIB = 2**20
 
 
@@ -166,12 +168,37 @@ INTERRUPTED = """
 """
 
 
+@pytest.fixture
+def interpreted(tmp_path):
+    """An environment in which gputwin has no compiled modules."""
+    source = Path(package.__file__).parent
+    shutil.copytree(source, tmp_path / "gputwin", ignore=shutil.ignore_patterns("*.so"))
+    return {"PYTHONPATH": f"{tmp_path}{os.pathsep}{TESTS}"}
+
+
 @pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "interpreted"])
-def test_thousands_of_interrupts_lose_no_block(compiled, tmp_path):
-    paths = [Path(__file__).parents[1]]
-    if not compiled:
-        source = Path(package.__file__).parent
-        shutil.copytree(source, tmp_path / "gputwin", ignore=shutil.ignore_patterns("*.so"))
-    env = {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, *paths]))}
+def test_thousands_of_interrupts_lose_no_block(compiled, interpreted, tmp_path):
+    env = {"PYTHONPATH": TESTS} if compiled else interpreted
     done = gputwin("run", "--overhead", 0, script(tmp_path, INTERRUPTED), env=env)
     assert output(done) == f"{compiled} 0 0 0 True"
+
+
+def test_a_handlers_exception_is_not_lost_in_a_tensors_destructor(interpreted):
+    code = """
+        import sys, torch
+        from gputwin._runtime.allocator import stacks
+
+        def strike(frame, event, argument):  # As a signal's handler would.
+            if frame.f_code is stacks.Stacks.here.__code__:
+                raise TimeoutError("late")
+
+        side, x = torch.cuda.Stream(), torch.ones(1, device="cuda")
+        try:
+            sys.setprofile(strike)
+            del x
+            for _ in range(100):
+                pass
+        except TimeoutError as error:
+            print(error)
+    """
+    assert output(gputwin("run", "-c", textwrap.dedent(code), env=interpreted)) == "late"

@@ -114,6 +114,8 @@ def _permutation(script: Script, count: int, generator: object, out: Tensor) -> 
 @footprint("multinomial.default", "multinomial.out")
 def _draw(script: Script, weights: Tensor, count: int, replacement: bool, *rest: Any) -> None:
     script.results()
+    if count < 1:
+        return
     if replacement and count > 1:
         script.take_all(weights.nbytes, weights.nbytes, weights.nbytes)
         return

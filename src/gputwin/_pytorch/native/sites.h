@@ -49,12 +49,20 @@ class Site {
     try {
       return look_up();
     } catch (py::error_already_set& error) {
-      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+      if (!error.matches(PyExc_RecursionError) && !error.matches(PyExc_MemoryError))
+        Py_AddPendingCall(&raise_again, error.value().inc_ref().ptr());
       return 0;
     }
   }
 
  private:
+  // A signal's handler has raised it, so the main thread must still get it.
+  static int raise_again(void* pointer) {
+    auto error = py::reinterpret_steal<py::object>(static_cast<PyObject*>(pointer));
+    PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
+    return -1;
+  }
+
   static int64_t look_up() {
     static auto& known = *new ska::flat_hash_map<uint64_t, int64_t>;
     static int64_t generation = 0;  // The runtime forgets all stacks when it has too many.
