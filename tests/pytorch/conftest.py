@@ -39,7 +39,12 @@ def empty_device():
     """The bytes that are allocated, with garbage and the cache gone."""
     gc.collect()
     torch.cuda.empty_cache()
+    # What earlier tests keep, such as cuBLAS's workspaces, leaves holes that a request could use.
+    own = [s for s in torch.cuda.memory_snapshot() if (s["device"], s["stream"]) == (0, 0)]
+    holes = [b["size"] for s in own for b in s["blocks"] if b["state"] == "inactive"]
+    plugs = [torch.empty(n, dtype=torch.uint8, device="cuda") for n in holes if n > 2 * 2**20]
     yield torch.cuda.memory_allocated()
+    plugs.clear()
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
