@@ -76,20 +76,12 @@ def _adaptive_max(script: Script, x: Tensor, size: object, *outs: Tensor) -> Non
     script.contiguous(*outs, *[x] * (x.dim() == 4))
 
 
-def _resample(script: Script, x: Tensor, out: Tensor, *copied: Tensor) -> None:
-    like = suggest_memory_format(x)
+@footprint("upsample_nearest2d.out", "upsample_nearest2d_backward.grad_input")
+@footprint("_upsample_nearest_exact2d.out", "_upsample_nearest_exact2d_backward.grad_input")
+@footprint("upsample_bilinear2d_backward.grad_input")
+def _resample(script: Script, x: Tensor, *rest: Any) -> None:
+    like, out = suggest_memory_format(x), rest[-1]
     if like == torch.channels_last and x.shape[1] >= _VECTOR:
         script.contiguous(x, out, like=like)
     else:
-        script.contiguous(*copied)
-
-
-@footprint("upsample_nearest2d.out", "_upsample_nearest_exact2d.out")
-def _nearest(script: Script, x: Tensor, *rest: Any) -> None:
-    _resample(script, x, rest[-1], rest[-1], x)
-
-
-@footprint("upsample_nearest2d_backward.grad_input", "upsample_bilinear2d_backward.grad_input")
-@footprint("_upsample_nearest_exact2d_backward.grad_input")
-def _resample_backward(script: Script, grad: Tensor, *rest: Any) -> None:
-    _resample(script, grad, rest[-1], rest[-1], grad)
+        script.contiguous(out, x)

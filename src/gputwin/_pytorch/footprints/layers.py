@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 
 from gputwin._pytorch.bridge import BRIDGE
-from gputwin._pytorch.footprints.script import Script, accumulator, ceil_div, footprint
+from gputwin._pytorch.footprints.script import Script, accumulator, ceil_div, copying, footprint
+
+copying([0], "_softmax.out", "_log_softmax.out", "nll_loss_forward.output", before_results=True)
+copying([0, 1], "_log_softmax_backward_data.out", before_results=True)
 
 
 @footprint("native_dropout.default")
 def _dropout(script: Script, *arguments: object) -> None:
     script.results(1, 0)
-
-
-@footprint("_softmax.out", "_log_softmax.out", "nll_loss_forward.output")
-def _dense_input(script: Script, x: Tensor, *rest: object) -> None:
-    script.contiguous(x)
 
 
 @footprint("nll_loss2d_forward")
@@ -32,11 +30,6 @@ def _softmax_backward(script: Script, grad: Tensor, output: Tensor, *rest: objec
     product = torch.empty_like(grad, device="meta") if 0 not in grad.stride() else output
     script.take(output.nbytes)
     script.contiguous(product, output)
-
-
-@footprint("_log_softmax_backward_data.out")
-def _log_softmax_backward(script: Script, grad: Tensor, output: Tensor, *rest: object) -> None:
-    script.contiguous(grad, output)
 
 
 @footprint("native_layer_norm.default", "_fused_rms_norm.default")
