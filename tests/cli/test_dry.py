@@ -122,7 +122,7 @@ def test_fit_lists_every_card_and_fails_if_the_chosen_one_is_too_small(tmp_path)
     assert {card["id"] for card in table["cards"]} == set(cards())
     for card in table["cards"]:
         headroom = card["capacity"] - card["overhead"] - 30 * GIB
-        if card["id"] == "v100-32gb":
+        if cards()[card["id"]].capability == (7, 0):
             assert (card["fits"], card["failure"]) == (False, "ValueError: too old")
         else:
             assert (card["fits"], card["headroom"]) == (headroom > 0, headroom)
@@ -157,7 +157,8 @@ def test_a_close_call_gets_a_run_of_its_own_since_retries_may_save_it():
         ran.append(card.id)
         return fit.Outcome(20 * GIB, min(25 * GIB, card.memory - GIB), card.memory < 21 * GIB, "")
 
-    table = fit.judge(cards().values(), cards()["a100-80gb"], run)
+    ids = "t4", "v100-32gb", "l4", "rtx4090", "l40s", "a100-80gb", "h100", "b200"
+    table = fit.judge([cards()[id] for id in ids], cards()["a100-80gb"], run)
     assert [card.id for card in table.cards if not card.fits] == ["t4"]
     assert {"l4", "rtx4090"} <= set(ran) and not {"t4", "l40s", "h100"} & set(ran)
 

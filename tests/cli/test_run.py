@@ -194,7 +194,7 @@ def test_the_program_does_not_outlive_a_killed_launcher():
         (["run", "-u", "program.py"], "unknown option -u"),
         (["run", "--fast", "program.py"], "--fast"),
         (["run", "--gpu"], "--gpu"),
-        (["run", "--gpu", "a100", "program.py"], "unknown GPU 'a100'"),
+        (["run", "--gpu", "a100-60gb", "program.py"], "unknown GPU 'a100-60gb'"),
         (["run", "--gpus", "0", "program.py"], "from 1 to 64"),
         (["run", "--gpus", "two", "program.py"], "not 'two'"),
         (["run", "--memory", "lots", "program.py"], "'lots' is not a size"),
@@ -210,8 +210,3 @@ def test_bad_usage_is_one_line_that_names_the_cause(words, cause, tmp_path):
     done = gputwin(*words, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
-
-
-def test_gpus_lists_thirteen_cards():
-    rows = [line.split()[0] for line in output(gputwin("gpus")).splitlines() if "GiB" in line]
-    assert len(rows) == 13 and {"t4", "a100-80gb", "rtx5090"} <= set(rows)

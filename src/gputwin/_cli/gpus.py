@@ -8,7 +8,7 @@ from gputwin._units import GIB, MIB
 
 
 def describe(parser: Parser) -> None:
-    parser.epilog = "Give an id to `gputwin run --gpu`."
+    parser.epilog = "Give `gputwin run --gpu` an id, or a name such as 'RTX 4090'."
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -25,5 +25,6 @@ def execute(options: argparse.Namespace) -> int:
         table.add_row(card.id, card.name, *sizes, capability, str(card.multiprocessors))
     out = terminal.console(stderr=False)
     terminal.print_table(out, table)
-    out.print(f"\nThe default is {DEFAULT_CARD}.")
+    out.print(f"\nThe default is {DEFAULT_CARD}. The context's memory is an estimate.")
+    out.print("--gpu takes an id or a name. A name that fits several cards means the first.")
     return 0
