@@ -74,7 +74,7 @@ def fragmented(make_runtime, tmp_path):
     return saved(tmp_path, allocator.snapshot())
 
 
-def test_a_recorded_failure_is_explained_with_a_setting_that_fits(fragmented, tmp_path):
+def test_a_recorded_failure_is_explained_with_a_setting_that_gets_past_it(fragmented, tmp_path):
     done = gputwin("replay", "--json", tmp_path / "report.json", fragmented)
     (failure,) = json.loads((tmp_path / "report.json").read_text())["devices"][0][
         "out_of_memory_errors"
@@ -85,10 +85,52 @@ def test_a_recorded_failure_is_explained_with_a_setting_that_fits(fragmented, tm
     assert "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True" in output(done)
 
 
+@pytest.mark.parametrize(
+    "card", [(), ("--gpu", "t4"), ("--alloc-conf", "expandable_segments:True")]
+)
+def test_no_setting_is_said_to_fit_when_the_trace_ends_at_the_error(card, fragmented, tmp_path):
+    outputs = "--json", tmp_path / "report.json", "--html", tmp_path / "page.html"
+    text = output(gputwin("replay", *card, *outputs, fragmented.name, cwd=tmp_path))
+    for shown in text, (tmp_path / "page.html").read_text():
+        assert " fits" not in shown and "would allocate next is not recorded" in shown
+    replay = json.loads((tmp_path / "report.json").read_text())["devices"][0]["replay"]
+    assert replay["best"]["gets_past"] and not any(trial["fits"] for trial in replay["trials"])
+
+
+def test_a_whole_trace_is_said_to_fit(make_runtime, tmp_path):
+    path = saved(tmp_path, record(make_runtime("8GiB").session(), steps=20))
+    assert "fits on Tesla T4" in output(gputwin("replay", "--gpu=t4", "--alloc-conf=", path))
+
+
+@pytest.mark.parametrize(
+    ("conf", "trials"),
+    [
+        ("", 6),
+        ("expandable_segments:False", 6),
+        ("max_split_size_mb: 128", 6),
+        ("max_split_size_mb:24", 7),
+    ],
+)
+def test_the_recorded_setting_is_marked_once(conf, trials, make_runtime, tmp_path):
+    path = saved(tmp_path, record(make_runtime("8GiB", conf=conf).session(), steps=20))
+    outputs = "--json", tmp_path / "report.json", "--html", tmp_path / "page.html"
+    text, label = output(gputwin("replay", *outputs, path)), conf or "the default settings"
+    assert f"{label} (recorded)" in text and text.count("(recorded)") == 1
+    assert f"{label}</code> <b>(recorded)" in (tmp_path / "page.html").read_text()
+    replay = json.loads((tmp_path / "report.json").read_text())["devices"][0]["replay"]
+    assert [trial["recorded"] for trial in replay["trials"]] == [True] + [False] * (trials - 1)
+
+
+def test_no_setting_is_marked_if_the_snapshot_names_none(make_runtime, tmp_path):
+    snapshot = record(make_runtime("8GiB").session(), steps=20)
+    del snapshot["allocator_settings"]
+    assert not any(t.recorded for t in replayed(tmp_path, snapshot).devices[0].replay.trials)
+
+
 def test_a_given_setting_or_card_is_tried(fragmented):
     assert "no setting tried fits" in output(gputwin("replay", "--memory", "50MiB", fragmented))
     chosen = "--gpu", "t4", "--alloc-conf", "max_split_size_mb:32"
-    assert "fits on Tesla T4: 84.00 MiB" in output(gputwin("replay", *chosen, fragmented))
+    assert "request on Tesla T4 at 84.00 MiB" in output(gputwin("replay", *chosen, fragmented))
     refused = gputwin("replay", "--alloc-conf", "max_split:1", fragmented)
     assert refused.returncode == 2 and "Unrecognized key 'max_split'" in refused.stderr
 

@@ -11,6 +11,7 @@ from gputwin._analysis.ranges import Extent
 from gputwin._runtime.allocator.stacks import Frame
 
 _MOST_LINES = 50
+_Key = tuple[Frame | None, bool]  # A line, and whether it allocated before recording began.
 
 
 @dataclasses.dataclass
@@ -31,6 +32,7 @@ class Holder:
     category: Category  # Of most of its bytes.
     bytes: int
     blocks: int
+    before_recording: bool = False
 
 
 @dataclasses.dataclass
@@ -45,6 +47,7 @@ class Moment:
     largest_free_block: int
     categories: dict[Category, int]
     lines: list[Holder]
+    before_recording: int = 0  # Of `allocated`, whether or not its stack is known.
 
 
 @dataclasses.dataclass
@@ -70,13 +73,11 @@ class Explainer:
 
     def label(self, life: Life) -> Origin:
         origin: Origin = self.origin(life.stack)
+        if self.playback.is_before_recording(life) and origin.category is Category.UNKNOWN:
+            return origin._replace(category=Category.BEFORE_RECORDING)
         if origin.category is Category.OPTIMIZER_STATE and self._ends_within_its_step(life):
             return origin._replace(category=Category.WORKSPACES)
-        if (
-            not life.stack
-            and life.born >= self.playback.trace.start
-            and len(self.playback.trace.stacks) > 1
-        ):
+        if not life.stack and len(self.playback.trace.stacks) > 1:
             return origin._replace(category=Category.GRADIENTS)  # Autograd's threads have no stack.
         return origin
 
@@ -91,21 +92,22 @@ class Explainer:
 
     def moment(self, row: int) -> Moment:
         categories, waiting = dict.fromkeys(Category, 0), 0
-        sizes: dict[Frame | None, collections.Counter[Category]] = collections.defaultdict(
+        sizes: dict[_Key, collections.Counter[Category]] = collections.defaultdict(
             collections.Counter
         )
-        counts: collections.Counter[Frame | None] = collections.Counter()
+        counts: collections.Counter[_Key] = collections.Counter()
         for life in self.playback.blocks_at(row):
             if life.released <= row:
                 waiting += life.size
                 continue
             line, category = self.label(life)
             categories[category] += life.size
-            sizes[line][category] += life.size
-            counts[line] += 1
+            key = line, self.playback.is_before_recording(life)
+            sizes[key][category] += life.size
+            counts[key] += 1
         holders = [
-            Holder(Line.of(line), own.most_common(1)[0][0], own.total(), counts[line])
-            for line, own in sizes.items()
+            Holder(Line.of(line), own.most_common(1)[0][0], own.total(), counts[line, early], early)
+            for (line, early), own in sizes.items()
         ]
         holders.sort(key=lambda holder: -holder.bytes)
         gaps = [
@@ -120,6 +122,7 @@ class Explainer:
             largest_free_block=max((size for size, _ in gaps), default=0),
             categories=categories,
             lines=holders[:_MOST_LINES],
+            before_recording=sum(holder.bytes for holder in holders if holder.before_recording),
         )
 
     def _ends_within_its_step(self, life: Life) -> bool:

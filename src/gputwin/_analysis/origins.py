@@ -16,6 +16,7 @@ class Category(enum.StrEnum):
     WORKSPACES = "workspaces"
     OTHER = "other"
     UNKNOWN = "unknown"
+    BEFORE_RECORDING = "before_recording"  # Allocated before a snapshot's history, with no stack.
 
 
 class Origin(NamedTuple):

@@ -65,8 +65,12 @@ class Playback:
         self._extents = Extents()
         self._large = _Addresses()
         self._play()
-        self.peak_allocated, self.peak_reserved = max(self.allocated), max(self.reserved)
-        self.peak = max(self.allocated.index(self.peak_allocated), trace.start - 1)
+        first = max(trace.start - 1, 0)  # Earlier totals are of a state that is half described.
+        self.peak_allocated, self.peak_reserved = max(self.allocated[first:]), max(self.reserved)
+        self.peak = self.allocated.index(self.peak_allocated, first)
+
+    def is_before_recording(self, life: Life) -> bool:
+        return self.trace.warm and life.born < self.trace.start
 
     def blocks_at(self, row: int) -> list[Life]:
         return [life for life in self.lives if life.born <= row < life.died]

@@ -19,6 +19,7 @@ from gputwin._runtime.allocator.stacks import Frame
 
 _ACTIONS = {names[0]: action for action, names in events.NAMES.items() if len(names) == 1}
 _ACTIONS["free"] = events.FREE
+_FREES = "free_requested", "free_completed", "free"
 _MOST_DEVICES = 256
 _LARGEST_SEGMENT = 1 << 42
 _NO_HISTORY = (
@@ -92,9 +93,17 @@ class _Reader:
             done += len(history)
             if rows:
                 state = list(self._state_before(rows, segments.get(device, [])))
+                self._recover_stacks(state, history)
                 paged = any(row[0] == events.SEGMENT_MAP for row in (*state, *rows))
                 text = settings or ("expandable_segments:True" if paged else "")
-                traces[device] = Trace(state + rows, len(state), self._stacks, text)
+                traces[device] = Trace(
+                    state + rows,
+                    len(state),
+                    self._stacks,
+                    text,
+                    warm=bool(state),
+                    settings_known=settings is not None or paged,
+                )
         return traces
 
     def _items(self, value: object) -> list[Any]:
@@ -105,14 +114,16 @@ class _Reader:
             raise ValueError("it repeats its own parts")
         return value  # type: ignore[return-value]
 
-    def _settings(self, snapshot: dict[str, Any]) -> str:
-        recorded = snapshot.get("allocator_settings") or {}
+    def _settings(self, snapshot: dict[str, Any]) -> str | None:
+        """None if the snapshot does not say, or says what cannot be read."""
+        if not (recorded := snapshot.get("allocator_settings")):
+            return None
         text = recorded.get("PYTORCH_CUDA_ALLOC_CONF") or recorded.get("PYTORCH_ALLOC_CONF") or ""
         try:
             parse_settings(text)
         except ValueError as error:
             self._caveats.append(f"The recorded allocator settings are passed over: {error}")
-            return ""
+            return None
         return str(text)
 
     def _rows(self, history: list[dict[str, Any]]) -> Iterator[Row]:
@@ -146,6 +157,30 @@ class _Reader:
                 self._by_frames[identities] = self._by_content[content]
             self._by_list[id(frames)] = self._by_frames[identities]
         return self._by_list[id(frames)]
+
+    def _recover_stacks(self, state: list[Row], history: list[dict[str, Any]]) -> None:
+        """Give blocks that were there at the start the stacks that their frees carry."""
+        missing = {
+            row[1]: i for i, row in enumerate(state) if row[0] == events.ALLOC and not row[5]
+        }
+        if not missing or not self._frees_repeat_stacks(history):
+            return
+        for entry in history:
+            if entry["action"] in _FREES and entry["addr"] in missing:
+                index = missing.pop(entry["addr"])
+                state[index] = (*state[index][:5], self._stack(entry.get("frames")), 0)
+
+    def _frees_repeat_stacks(self, history: list[dict[str, Any]]) -> bool:
+        """With context="alloc", a free has its allocation's stack. With "all", it has its own."""
+        stacks, repeated = {}, False
+        for entry in history:
+            if entry["action"] == "alloc":
+                stacks[entry["addr"]] = self._stack(entry.get("frames"))
+            elif entry["action"] in _FREES and (stack := stacks.pop(entry["addr"], 0)):
+                if self._stack(entry.get("frames")) != stack:
+                    return False
+                repeated = True
+        return repeated
 
     def _state_before(self, rows: list[Row], segments: list[dict[str, Any]]) -> Iterator[Row]:
         extents, blocks, pending = Extents(), {}, set()

@@ -7,8 +7,18 @@ from gputwin._analysis import replay
 from gputwin._analysis.explanation import Explainer, Line, Moment
 from gputwin._analysis.playback import Playback
 from gputwin._analysis.replay import Advance, Outcome
+from gputwin._analysis.trace import parse_settings
 
 MOST_FAILURES = 20
+_DEVICE_SETTINGS = (
+    "max_split_size",
+    "max_non_split_rounding",
+    "large_segment_size",
+    "divisions",
+    "gc_threshold",
+    "expandable",
+    "fraction",
+)
 
 
 @dataclasses.dataclass
@@ -27,7 +37,9 @@ class Failure:
 class Trial:
     alloc_conf: str
     peak_reserved: int
-    fits: bool
+    fits: bool  # Never if an allocation failed: what would have followed it is not recorded.
+    gets_past: bool  # Allocations failed in the trace, and here they all succeed.
+    recorded: bool  # These are the settings that the program ran with.
 
 
 @dataclasses.dataclass
@@ -46,7 +58,8 @@ def ignore(rows: int) -> None:
 
 def candidates(playback: Playback) -> list[str]:
     """The recorded settings come first, so that they win a tie."""
-    return list(dict.fromkeys([playback.trace.settings, *replay.CANDIDATES]))
+    recorded = playback.trace.settings
+    return [recorded, *(text for text in replay.CANDIDATES if not _same(text, recorded))]
 
 
 def failures(explainer: Explainer, outcomes: Sequence[Outcome] | None = None) -> list[Failure]:
@@ -81,13 +94,28 @@ def summarize(playback: Playback, outcomes: Iterable[Outcome], advance: Advance)
     reproduced = replay.reproduce(playback, False, advance)
     if reproduced < placements:  # It may be from a torch that breaks ties by age.
         reproduced = max(reproduced, replay.reproduce(playback, True, advance))
-    trials = [
-        Trial(o.settings, o.peak_reserved, o.completed and len(o.rescued) == len(playback.failures))
-        for o in outcomes
-    ]
+    trials = [_trial(playback, outcome) for outcome in outcomes]
     best = min(
-        (trial for trial in trials if trial.fits),
+        (trial for trial in trials if trial.fits or trial.gets_past),
         key=lambda trial: trial.peak_reserved,
         default=None,
     )
-    return Replay(placements, reproduced, trace.start > 0, trace.settings, trials, best)
+    return Replay(placements, reproduced, trace.warm, trace.settings, trials, best)
+
+
+def _trial(playback: Playback, outcome: Outcome) -> Trial:
+    trace, failed = playback.trace, bool(playback.failures)
+    served = outcome.completed and len(outcome.rescued) == len(playback.failures)
+    return Trial(
+        alloc_conf=outcome.settings,
+        peak_reserved=outcome.peak_reserved,
+        fits=served and not failed,
+        gets_past=served and failed,
+        recorded=trace.settings_known and _same(outcome.settings, trace.settings),
+    )
+
+
+def _same(first: str, second: str) -> bool:
+    """Settings can be spelt in many ways."""
+    one, other = (parse_settings(text) for text in (first, second))
+    return all(getattr(one, name) == getattr(other, name) for name in _DEVICE_SETTINGS)

@@ -18,6 +18,8 @@ class Trace:
     stacks: list[list[Frame]]  # Number 0 is the unknown stack.
     settings: str
     is_excerpt: bool = False
+    warm: bool = False  # A snapshot whose history began with memory in use.
+    settings_known: bool = True  # Otherwise `settings` are assumed.
 
 
 def parse_settings(text: str) -> Settings:

@@ -27,7 +27,7 @@ def build(
                 f"{playback.strays} events of GPU {index} contradict its segments, so its figures "
                 "may be wrong"
             )
-        if trace.start:
+        if trace.warm:
             report.caveats.append(
                 f"GPU {index} was in use before the recording began. Trials allocate what was live "
                 "then afresh, without the fragmentation that it had"

@@ -133,12 +133,14 @@ def _moment(moment: Moment, most: int) -> Iterator[str]:
     parts = [part for part in parts if part[2]]
     yield charts.bar(parts)
     yield _legend([(colour, f"{label} {format_size(size)}") for colour, label, size in parts])
+    if moment.before_recording:
+        yield f'<p class="faint">{escape(wording.before_recording(moment))}.</p>'
     yield (
         '<table><tr><th class="number">Held</th><th class="number">Blocks</th><th>Mostly</th><th>'
         "Line</th></tr>"
     )
     for holder in moment.lines[:most]:
-        place = escape(wording.place(holder.location))
+        place = escape(wording.holder_place(holder))
         detail = escape(wording.detail(holder.location))
         yield (
             f'<tr><td class="number">{format_size(holder.bytes)}</td><td class="number">'
@@ -187,11 +189,12 @@ def _replay(device: Device, replay: Replay) -> Iterator[str]:
     for trial in replay.trials:
         size = (
             format_size(trial.peak_reserved)
-            if trial.fits
+            if trial.fits or trial.gets_past
             else '<span class="bad">does not fit</span>'
         )
         yield (
             f'<tr><td class="number">{size}</td><td><code>'
-            f"{escape(wording.setting(trial.alloc_conf))}</code></td></tr>"
+            f"{escape(wording.setting(trial.alloc_conf))}</code> "
+            f"<b>{wording.trial_note(trial)}</b></td></tr>"
         )
     yield "</table>"

@@ -69,7 +69,10 @@ def show(report: Report) -> None:
             "also:", f"{hidden} other out-of-memory errors, which --json and --html explain"
         )
     if waits := [wait for wait in report.waits[:_MOST_LINES] if wait.count > 1]:
-        notes.add_row("host waits:", _lines((f"{w.count:,} times", w.location) for w in waits))
+        notes.add_row(
+            "host waits:",
+            _lines((f"{w.count:,} times", wording.place(w.location), w.location) for w in waits),
+        )
     for caveat in report.caveats:
         notes.add_row(Text("caveat:", "yellow"), wording.printable(caveat))
     if notes.rows:
@@ -91,20 +94,23 @@ def _notes() -> Table:
     return notes
 
 
-def _lines(rows: Iterable[tuple[str, Line]]) -> Table:
+def _lines(rows: Iterable[tuple[str, str, Line]]) -> Table:
     lines = Table.grid(padding=(0, 2))
     lines.add_column(justify="right", no_wrap=True, min_width=11)
     lines.add_column(style="cyan", no_wrap=True)
     lines.add_column(style="dim", max_width=70, overflow="crop")
-    for figure, line in rows:
-        lines.add_row(figure, wording.place(line), Text(wording.detail(line), no_wrap=True))
+    for figure, place, line in rows:
+        lines.add_row(figure, place, Text(wording.detail(line), no_wrap=True))
     return lines
 
 
 def _moment(notes: Table, title: str, moment: Moment) -> Table:
     notes.add_row(title, wording.shares(moment))
     if holders := moment.lines[:_MOST_LINES]:
-        notes.add_row("", _lines((format_size(h.bytes), h.location) for h in holders))
+        rows = ((format_size(h.bytes), wording.holder_place(h), h.location) for h in holders)
+        notes.add_row("", _lines(rows))
+    if moment.before_recording:
+        notes.add_row("earlier:", wording.before_recording(moment))
     notes.add_row("unused:", wording.unused(moment))
     return notes
 
@@ -130,13 +136,14 @@ def _replay(device: Device, replay: Replay) -> Table:
     notes, trials = _notes(), Table.grid(padding=(0, 2))
     trials.add_column(justify="right", no_wrap=True, min_width=11)
     for trial in replay.trials:
-        size = format_size(trial.peak_reserved) if trial.fits else Text("does not fit", "red")
-        trials.add_row(size, wording.setting(trial.alloc_conf))
+        served = trial.fits or trial.gets_past
+        size = format_size(trial.peak_reserved) if served else Text("does not fit", "red")
+        note = f" {wording.trial_note(trial)}".rstrip()
+        trials.add_row(size, Text.assemble(wording.setting(trial.alloc_conf), (note, "bold")))
     notes.add_row("replay:", wording.fidelity(replay))
     notes.add_row("reserved:", trials)
-    notes.add_row(
-        "result:", Text(wording.verdict(device, replay), "green" if replay.best else "red")
-    )
+    colour = "red" if not replay.best else "green" if replay.best.fits else "yellow"
+    notes.add_row("result:", Text(wording.verdict(device, replay), colour))
     return notes
 
 

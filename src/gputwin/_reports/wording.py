@@ -1,9 +1,9 @@
 """Sentences that the terminal and the page share."""
 
-from gputwin._analysis.explanation import Line, Moment
+from gputwin._analysis.explanation import Holder, Line, Moment
 from gputwin._analysis.fit import Verdict
 from gputwin._analysis.origins import Category
-from gputwin._analysis.study import Failure, Replay
+from gputwin._analysis.study import Failure, Replay, Trial
 from gputwin._checks.findings import shorten
 from gputwin._reports.report import FINDINGS_EXIT, Device, Found, Report
 from gputwin._units import format_size
@@ -18,6 +18,14 @@ def place(line: Line) -> str:
     if line.file is None:
         return "(no Python stack)"
     return printable(f"{shorten(line.file)}:{line.line}")
+
+
+def holder_place(holder: Holder) -> str:
+    if not holder.before_recording:
+        return place(holder.location)
+    if holder.location.file is None:
+        return "(allocated before recording began)"
+    return f"{place(holder.location)} (before recording)"
 
 
 def detail(line: Line) -> str:
@@ -98,6 +106,17 @@ def shares(moment: Moment) -> str:
     )
 
 
+def before_recording(moment: Moment) -> str:
+    text = f"{format_size(moment.before_recording)} was allocated before recording began"
+    if not (stackless := moment.categories[Category.BEFORE_RECORDING]):
+        return text
+    part = "it" if stackless == moment.before_recording else f"{format_size(stackless)} of it"
+    return (
+        f"{text}, and {part} has no stack: call _record_memory_history() before building the "
+        "model, with enough max_entries"
+    )
+
+
 def unused(moment: Moment) -> str:
     parts = {
         "fragmentation": moment.fragmentation,
@@ -131,10 +150,20 @@ def fidelity(replay: Replay) -> str:
     return f"{replay.reproduced:,} of {replay.placements:,} placements reproduced"
 
 
+def trial_note(trial: Trial) -> str:
+    notes = ["recorded"] * trial.recorded + ["gets past the error"] * trial.gets_past
+    return f"({', '.join(notes)})" if notes else ""
+
+
 def verdict(device: Device, replay: Replay) -> str:
     where = f" on {device.name}" if device.capacity else ""
     if replay.best is None:
         return f"no setting tried fits{where}"
     best, alone = replay.best, len(replay.trials) == 1
+    if best.gets_past:
+        return (
+            f"gets past the failed request{where} at {format_size(best.peak_reserved)} with "
+            f"{setting(best.alloc_conf)}, but what the program would allocate next is not recorded"
+        )
     lead = f"fits{where}" if alone and where else "reserved" if alone else f"least reserved{where}"
     return f"{lead}: {format_size(best.peak_reserved)} with {setting(best.alloc_conf)}"
