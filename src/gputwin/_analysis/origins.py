@@ -30,7 +30,7 @@ _LOADING = {"_apply", "load_state_dict", "from_pretrained", "to_empty", "flatten
 
 
 def origin_of(stack: list[Frame]) -> Origin:
-    frames = [(file.replace("\\", "/"), line, name) for file, line, name in stack]
+    frames = [(file.replace("\\", "/"), line, name) for file, line, name in dict.fromkeys(stack)]
     python = python_frames(frames)
     return Origin(users_frame(python), _category(frames, python))
 

@@ -4,14 +4,17 @@ import gzip
 import io
 import os
 import pickle
-import stat
 import zlib
 from typing import NoReturn
 
 from gputwin import _system
+from gputwin._analysis import opcodes
 from gputwin._units import GIB, MIB, format_size
 
 SIZE_LIMIT = 2 * GIB
+MOST_COMPRESSION = 200  # Real snapshots shrink 5 to 25 times.
+MOST_TUPLE_DEPTH = 16
+_ANY_COMPRESSION = 16 * MIB  # So much may be unpacked from a file of any size.
 _EXPANSION = 40  # Python objects take up to about this many bytes for each byte of a pickle.
 _FOREIGN = {
     b"PK": "a zip archive, such as a checkpoint",
@@ -25,7 +28,33 @@ class BadSnapshot(ValueError):
     """The message completes a sentence that begins with the file's name."""
 
 
+class _Tuple(list[object]):
+    """Stands in for a tuple. As a list, it cannot be hashed."""
+
+    __slots__ = ("depth",)
+    depth: int
+
+
+_Tuple.__name__ = "tuple"  # As messages should call it.
+
+
 class _PlainData(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BufferedReader(opcodes.Guarded(data), MIB))
+        self._strings: dict[object, object] = {}
+
+    def persistent_load(self, value: object) -> object:
+        """Gets the tuples and long strings that `opcodes.Guarded` picked out."""
+        if isinstance(value, str | bytes):
+            return self._strings.setdefault(value, value)  # Equal ones then compare by identity.
+        if not isinstance(value, tuple):
+            return value
+        items = _Tuple(value)
+        items.depth = 1 + max((item.depth for item in items if type(item) is _Tuple), default=0)
+        if items.depth > MOST_TUPLE_DEPTH:
+            raise BadSnapshot(f"nests tuples more than {MOST_TUPLE_DEPTH} deep, the limit")
+        return items
+
     def find_class(self, module: str, name: str) -> NoReturn:
         wanted = f"{module}.{name}"[:100]
         raise BadSnapshot(
@@ -43,7 +72,7 @@ def load(path: str) -> tuple[object, int]:
             raise BadSnapshot(f"is not a memory snapshot, but looks like {kind}")
     try:
         with _system.memory_allowance(_EXPANSION * len(data) + 256 * MIB):
-            return _PlainData(io.BytesIO(data)).load(), len(data)
+            return _PlainData(data).load(), len(data)
     except BadSnapshot:
         raise
     except MemoryError:
@@ -51,6 +80,12 @@ def load(path: str) -> tuple[object, int]:
     except Exception as error:  # The unpickler raises nearly any type on bad input.
         if not data.startswith(pickle.PROTO):
             raise BadSnapshot("is not a memory snapshot: it is not a pickle") from None
+        if isinstance(error, opcodes.LongInteger):
+            raise BadSnapshot(
+                f"has an integer of more than {opcodes.MOST_INTEGER_BITS} bits, the limit"
+            ) from None
+        if "unhashable" in str(error):
+            raise BadSnapshot("is not a memory snapshot: it has a container as a key") from None
         if isinstance(error, EOFError) or "truncated" in str(error):
             raise BadSnapshot("is truncated: the pickle ends too early") from None
         raise BadSnapshot(f"is a damaged pickle ({type(error).__name__})") from None
@@ -59,22 +94,9 @@ def load(path: str) -> tuple[object, int]:
 def _read(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
-            _require_within_limit(status.st_size)
-            if not file.peek(2).startswith(b"\x1f\x8b"):
-                return _read_all(file)
-            if stat.S_ISREG(status.st_mode):
-                # The trailer gives the length. If the file is cut short, that is any four bytes,
-                # so it is believed only where the file is large enough to hold that much.
-                claimed = int.from_bytes(
-                    os.pread(file.fileno(), 4, max(status.st_size - 4, 0)), "little"
-                )
-                if claimed < 1032 * status.st_size and claimed > SIZE_LIMIT:
-                    raise BadSnapshot(
-                        "is truncated, or unpacks to more than "
-                        f"{format_size(SIZE_LIMIT)}, the limit"
-                    )
-            return _read_all(gzip.GzipFile(fileobj=file))
+            _require_within_limit(os.fstat(file.fileno()).st_size)
+            data = _read_all(file)
+        return _unpack(data) if data.startswith(b"\x1f\x8b") else data
     except EOFError:
         raise BadSnapshot("is truncated: the gzip data ends too early") from None
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -83,11 +105,27 @@ def _read(path: str) -> bytes:
         raise BadSnapshot(f"cannot be read: {error.strerror}") from None
 
 
-def _read_all(file: io.BufferedIOBase) -> bytes:
+def _unpack(packed: bytes) -> bytes:
+    # The trailer gives the length. If the file is cut short, that is any four bytes, so it is
+    # believed only where the file is large enough to hold that much.
+    if SIZE_LIMIT < int.from_bytes(packed[-4:], "little") < 1032 * len(packed):
+        raise BadSnapshot(
+            f"is truncated, or unpacks to more than {format_size(SIZE_LIMIT)}, the limit"
+        )
+    source = io.BytesIO(packed)
+    return _read_all(gzip.GzipFile(fileobj=source), source)
+
+
+def _read_all(file: io.BufferedIOBase, packed: io.BytesIO | None = None) -> bytes:
     data = io.BytesIO()
-    while chunk := file.read(16 * MIB):
+    while chunk := file.read(4 * MIB):
         data.write(chunk)
         _require_within_limit(data.tell())
+        if packed and data.tell() > max(MOST_COMPRESSION * packed.tell(), _ANY_COMPRESSION):
+            raise BadSnapshot(
+                f"unpacks to more than {MOST_COMPRESSION} times its size, the limit: if you trust "
+                "it, unpack it first"
+            )
     return data.getvalue()
 
 

@@ -30,15 +30,29 @@ _BATCH = 20_000
 Advance = Callable[[int], None]  # It gets the number of further rows that are done.
 
 
+class TooCostly(Exception):
+    """A replay took more steps than its trace allows, as a few events of huge sizes can make it.
+
+    A step is a page that is mapped, or a pool or an expandable segment that is searched.
+    """
+
+
 class _AddressDriver:
     """As much of a driver as an allocator needs when no stream is ever busy."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, steps: int) -> None:
         self.capacity = capacity
+        self.expandable: set[int] = set()  # The addresses of such segments.
+        self._steps = steps
         self.used = 0
         self.offer = 0  # The address that the next call should give, if it is not taken.
         self._sizes: dict[int, int] = {}
         self._fresh = 1 << 52
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise TooCostly
 
     def properties(self, device: int) -> DeviceProperties:
         return Machine.build().properties(0)._replace(total_memory=self.capacity)
@@ -51,12 +65,16 @@ class _AddressDriver:
 
     def mem_alloc(self, device: int, size: int) -> int:
         self.mem_map(device, 0, size)
-        return self.address_reserve(device, size)
+        return self._take(size)
 
     def mem_free(self, device: int, address: int) -> None:
         self.used -= self._sizes.pop(address)
 
     def address_reserve(self, device: int, size: int) -> int:
+        self.expandable.add(address := self._take(size))
+        return address
+
+    def _take(self, size: int) -> int:
         address, self.offer = self.offer, 0
         if not address or address in self._sizes:
             address, self._fresh = self._fresh, self._fresh + size
@@ -65,8 +83,10 @@ class _AddressDriver:
 
     def address_free(self, device: int, address: int, size: int) -> None:
         del self._sizes[address]
+        self.expandable.remove(address)
 
     def mem_map(self, device: int, address: int, size: int) -> None:
+        self.spend(1)
         if self.used + size > self.capacity:
             raise DriverError(Status.OUT_OF_MEMORY)
         self.used += size
@@ -81,7 +101,7 @@ class _AddressDriver:
 class _Replayer:
     def __init__(self, playback: Playback, settings: str, capacity: int) -> None:
         self.rows, self.start = playback.trace.rows, playback.trace.start
-        self.driver = _AddressDriver(capacity)
+        self.driver = _AddressDriver(capacity, playback.trace.most_steps)
         driver = cast(Driver, self.driver)
         self.allocator = DeviceAllocator(
             driver, 0, parse_settings(settings), {}, DeviceLedger(), History()
@@ -138,21 +158,22 @@ def reproduce(playback: Playback, by_age: bool, advance: Advance) -> int:
                 elif action in (events.SEGMENT_ALLOC, events.SEGMENT_MAP):
                     replayer.driver.offer = address
                 elif action in (events.SEGMENT_FREE, events.SEGMENT_UNMAP):
-                    _release_at(allocator, address)
+                    _release_at(replayer, address)
     return same
 
 
-def _release_at(allocator: DeviceAllocator, address: int) -> None:
+def _release_at(replayer: _Replayer, address: int) -> None:
+    allocator, driver = replayer.allocator, replayer.driver
     segment = allocator.segments.by_address.get(address)
     if segment and not segment.page_size:
         found = [segment.first] if segment.first else []
     else:
-        pools = allocator.default_pool, *allocator.pools.values()
+        driver.spend(len(driver.expandable))
         found = [
             block
-            for pool in pools
-            for size in (pool.small, pool.large)
-            for block in size.free_blocks()
+            for other in map(allocator.segments.by_address.__getitem__, driver.expandable)
+            if other.address <= address < other.address + other.size
+            for block in other.home.blocks()
         ]
     for block in found:
         if block.is_free() and block.address <= address < block.address + block.size:
@@ -233,8 +254,10 @@ def try_settings(
                     elif action in (events.FREE, events.FREE_COMPLETED):
                         replayer.free(address)
                     elif index in emptied:
+                        replayer.driver.spend(len(allocator.pools))
                         allocator.empty_cache()
                     elif action == events.OOM:
+                        replayer.driver.spend(len(allocator.pools))
                         if _would_fit(allocator, size, stream, replayer.driver):
                             rescued.add(index)
                         del rooms[-1:]

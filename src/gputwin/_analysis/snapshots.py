@@ -20,7 +20,12 @@ from gputwin._runtime.allocator.stacks import Frame
 _ACTIONS = {names[0]: action for action, names in events.NAMES.items() if len(names) == 1}
 _ACTIONS["free"] = events.FREE
 _FREES = "free_requested", "free_completed", "free"
+STEPS_PER_EVENT, SPARE_STEPS = 200, 2_000_000
 _MOST_DEVICES = 256
+_MOST_FRAMES = 10_000
+_LONGEST_SETTINGS = 4096
+_ENTRY_BYTES, _FRAME_BYTES = 16, 2  # The least that they take in a pickle of a real snapshot.
+_SPARE_BYTES = 4096
 _LARGEST_SEGMENT = 1 << 42
 _NO_HISTORY = (
     "has no history to replay: call torch.cuda.memory._record_memory_history() before the work"
@@ -68,8 +73,9 @@ def _pool(entry: dict[str, Any], key: str) -> int:
 class _Reader:
     def __init__(self, size: int, caveats: list[str]) -> None:
         self._caveats = caveats
-        self._budget = size  # A pickle can repeat one list for ever; real entries take a byte each.
+        self._budget = size + _SPARE_BYTES  # A pickle can refer to one entry again and again.
         self._stacks: list[list[Frame]] = [[]]
+        self._frames: dict[int, Frame] = {}
         self._by_list: dict[int, int] = {}
         self._by_frames: dict[tuple[int, ...], int] = {(): 0}
         self._by_content: dict[tuple[Frame, ...], int] = {}
@@ -103,15 +109,19 @@ class _Reader:
                     text,
                     warm=bool(state),
                     settings_known=settings is not None or paged,
+                    most_steps=STEPS_PER_EVENT * len(rows) + SPARE_STEPS * len(history) // total,
                 )
         return traces
 
-    def _items(self, value: object) -> list[Any]:
+    def _items(self, value: object, bytes_each: int = _ENTRY_BYTES) -> list[Any]:
         if not isinstance(value, list | tuple):
             raise TypeError(f"a {type(value).__name__} stands where a list belongs")
-        self._budget -= len(value)
+        self._budget -= bytes_each * len(value)
         if self._budget < 0:
-            raise ValueError("it repeats its own parts")
+            raise BadSnapshot(
+                "repeats its own parts: the limit is one event, segment or block for each "
+                f"{_ENTRY_BYTES} bytes, and one frame for each {_FRAME_BYTES}"
+            )
         return value  # type: ignore[return-value]
 
     def _settings(self, snapshot: dict[str, Any]) -> str | None:
@@ -119,6 +129,10 @@ class _Reader:
         if not (recorded := snapshot.get("allocator_settings")):
             return None
         text = recorded.get("PYTORCH_CUDA_ALLOC_CONF") or recorded.get("PYTORCH_ALLOC_CONF") or ""
+        if len(text) > _LONGEST_SETTINGS:
+            raise BadSnapshot(
+                f"has allocator settings of more than {_LONGEST_SETTINGS:,} characters, the limit"
+            )
         try:
             parse_settings(text)
         except ValueError as error:
@@ -148,15 +162,22 @@ class _Reader:
         if not frames:
             return 0
         if id(frames) not in self._by_list:
-            identities = tuple(map(id, self._items(frames)))
+            if len(frames) > _MOST_FRAMES:
+                raise BadSnapshot(f"has a stack of more than {_MOST_FRAMES:,} frames, the limit")
+            identities = tuple(map(id, self._items(frames, _FRAME_BYTES)))
             if identities not in self._by_frames:
-                content = tuple(map(_frame, frames))
+                content = tuple(map(self._frame, frames))
                 if content not in self._by_content:
                     self._by_content[content] = len(self._stacks)
                     self._stacks.append(list(content))
                 self._by_frames[identities] = self._by_content[content]
             self._by_list[id(frames)] = self._by_frames[identities]
         return self._by_list[id(frames)]
+
+    def _frame(self, frame: dict[str, Any]) -> Frame:
+        if id(frame) not in self._frames:
+            self._frames[id(frame)] = _frame(frame)
+        return self._frames[id(frame)]
 
     def _recover_stacks(self, state: list[Row], history: list[dict[str, Any]]) -> None:
         """Give blocks that were there at the start the stacks that their frees carry."""

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import json
+import sys
 from collections.abc import Iterator
 
 from gputwin._runtime.allocator import events
@@ -20,6 +21,7 @@ class Trace:
     is_excerpt: bool = False
     warm: bool = False  # A snapshot whose history began with memory in use.
     settings_known: bool = True  # Otherwise `settings` are assumed.
+    most_steps: int = sys.maxsize  # Of one replay. See `replay.TooCostly`.
 
 
 def parse_settings(text: str) -> Settings:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from gputwin._analysis import replay, snapshots, study
 from gputwin._analysis.explanation import Explainer
+from gputwin._analysis.pickles import BadSnapshot
 from gputwin._analysis.playback import Playback
 from gputwin._drivers.virtual.machine import Card
 from gputwin._reports.report import Device, Evidence, Report
@@ -21,7 +22,13 @@ def build(
     for index, trace in traces.items():
         playback = Playback(trace)
         evidence[index] = Explainer(playback)
-        report.devices.append(_device(index, evidence[index], card, settings, progress))
+        try:
+            report.devices.append(_device(index, evidence[index], card, settings, progress))
+        except replay.TooCostly:
+            raise BadSnapshot(
+                "maps too many pages or searches too many pools: the limit is "
+                f"{snapshots.SPARE_STEPS:,}, and {snapshots.STEPS_PER_EVENT} more for each event"
+            ) from None
         if playback.strays:
             report.caveats.append(
                 f"{playback.strays} events of GPU {index} contradict its segments, so its figures "
