@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from gputwin import _system
 from gputwin._imports import when_imported
+from gputwin._pytorch.options import MACHINE_VARIABLE, OPTIONS
 from gputwin._system import SetupError
 
 if TYPE_CHECKING:
     from gputwin._drivers.virtual.machine import Machine
 
 NO_TORCH = "PyTorch is not installed in this Python: pip install 'torch>=2.13,<2.15'"
-MACHINE_VARIABLE = "GPUTWIN_MACHINE"  # Processes with the same value share their GPUs.
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _installed = False
 
@@ -126,7 +126,6 @@ def _install_or_exit() -> None:
 def _install(machine: "Machine") -> None:
     global _installed
     from gputwin._drivers.virtual.driver import VirtualDriver
-    from gputwin._pytorch.options import OPTIONS
     from gputwin._runtime.runtime import RUNTIME
 
     driver = (

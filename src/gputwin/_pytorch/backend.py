@@ -198,10 +198,6 @@ class Backend:
     def fail_on_null_pointer(self) -> None:
         raise DriverError(Status.ILLEGAL_ADDRESS, "A kernel was given a tensor with no memory.")
 
-    def note_skipped_value(self, decides_shape: bool) -> None:
-        what = "decided a shape" if decides_shape else "reached the host"
-        caveat(f"A value that the dry run did not compute {what}", "time")
-
     def note_random_numbers(self) -> None:
         caveat("Random numbers follow the seed, but are not the ones that a real GPU draws")
 

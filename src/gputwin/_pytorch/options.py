@@ -3,13 +3,15 @@
 import os
 from typing import NamedTuple
 
-_VARIABLES = "GPUTWIN_DRY", "GPUTWIN_STEPS", "GPUTWIN_WORLD_SIZE"
+_VARIABLES = "GPUTWIN_DRY", "GPUTWIN_STEPS", "GPUTWIN_WORLD_SIZE", "GPUTWIN_SETTLE_AFTER"
+MACHINE_VARIABLE = "GPUTWIN_MACHINE"  # Processes with the same value share their GPUs.
 
 
 class Options(NamedTuple):
     dry: int = 0
     steps: int = 0  # Stop after so many optimizer steps.
     world_size: int = 0  # Pretend to be rank 0 of so many.
+    settle_after: int = 0  # Stop once the peak has settled, and no sooner than at this step.
 
     def environment(self) -> dict[str, str]:
         return dict(zip(_VARIABLES, (str(int(value)) for value in self), strict=True))

@@ -2,6 +2,7 @@
 
 import re
 
+from gputwin._checks.findings import shorten
 from gputwin._runtime.allocator.stacks import PACKAGE, Frame
 
 _FRAMEWORK = re.compile(
@@ -16,7 +17,18 @@ def python_frames(frames: list[Frame]) -> list[Frame]:
     return [f for f in frames if f[0].endswith((".py", ".ipynb", ">")) and "::" not in f[2]]
 
 
+def users_frames(frames: list[Frame]) -> list[Frame]:
+    return python_frames(
+        [f for f in frames if not (_FRAMEWORK.search(f[0]) or _LIBRARY.search(f[0]))]
+    )
+
+
 def users_frame(frames: list[Frame]) -> Frame | None:
     outside = [frame for frame in frames if not _FRAMEWORK.search(frame[0])]
-    users = [frame for frame in outside if not _LIBRARY.search(frame[0])]
-    return next(iter(python_frames(users) or outside or frames), None)
+    return next(iter(users_frames(outside) or outside or frames), None)
+
+
+def users_line(frames: list[Frame]) -> str:
+    """As a caveat names a place: `train.py:12`."""
+    file, line, _ = users_frame(frames) or ("<unknown>", 0, "")
+    return f"{shorten(file)}:{line}"

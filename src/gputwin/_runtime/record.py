@@ -7,6 +7,7 @@ counts that the process keeps mapped. Each device also has a journal.
 
 import atexit
 import contextlib
+import enum
 import json
 import os
 import sys
@@ -28,6 +29,17 @@ OUT_OF_MEMORY: Final = 3
 RESERVED_NOW: Final = 4
 _DEVICE_SLOTS: Final = 5
 _SLOTS: Final = 16384
+
+
+class Progress(enum.StrEnum):
+    """How far a process got. Times are `time.time_ns()`."""
+
+    STEPS = enum.auto()  # Of the optimizer that made the most.
+    STOPPED_AT = enum.auto()  # gputwin ended the program.
+    CRASHED_AT = enum.auto()  # An exception did.
+    REAL_UNTIL = (
+        enum.auto()
+    )  # What it writes later may hold skipped values or a checkpoint.
 
 
 class DeviceLedger:
@@ -53,6 +65,8 @@ class Record:
         self._taken = 0
         self._caveats: dict[tuple[str, str], memoryview] = {}
         self._findings: dict[object, tuple[Finding, memoryview]] = {}
+        self._progress: dict[Progress, memoryview] = {}
+        self._ledgers: list[DeviceLedger] = []
         self._path: str | None = None
         self._stacks: StackTable | None = None
         memory: Any = bytearray(8 * _SLOTS)
@@ -72,7 +86,26 @@ class Record:
             with contextlib.suppress(OSError):  # The report then says that it cannot explain.
                 self._stacks = self._stacks or StackTable(f"{self._path}.stacks")
                 journal = Journal(f"{self._path}.{index}", self._stacks)
-        return DeviceLedger(slots, journal)
+        self._ledgers.append(DeviceLedger(slots, journal))
+        return self._ledgers[-1]
+
+    def peak(self, slot: int) -> int:
+        """The sum of the devices' peaks of ALLOCATED, REQUESTED or RESERVED."""
+        return sum(ledger.slots[slot] for ledger in self._ledgers)
+
+    def note_steps(self, steps: int) -> None:
+        self._progress_slot(Progress.STEPS)[0] = steps
+
+    def note_time(self, event: Progress) -> None:
+        """Only the first time counts."""
+        slot = self._progress_slot(event)
+        slot[0] = slot[0] or time.time_ns()
+
+    def _progress_slot(self, name: Progress) -> memoryview:
+        with self._lock:
+            if name not in self._progress:
+                self._progress[name] = self._declare(1, progress=name)
+            return self._progress[name]
 
     def caveat(self, text: str, unit: str = "") -> None:
         """Note that something is not modelled. With a unit, the report gives a count."""
@@ -154,6 +187,7 @@ class ProcessRecord(NamedTuple):
     caveats: list[tuple[str, str, int]]  # The text, the unit and the count.
     findings: list[tuple[Finding, int]]
     waits: list[tuple[Location, int]]
+    progress: dict[Progress, int]
 
 
 def read_records(folder: str) -> Iterator[ProcessRecord]:
@@ -169,7 +203,7 @@ def read_record(prefix: str) -> ProcessRecord | None:
         slots = memoryview(numbers.read()).cast("q")
     if not lines:
         return None
-    record = ProcessRecord(lines[0]["pid"], lines[0]["command"], prefix, [], [], [], [])
+    record = ProcessRecord(lines[0]["pid"], lines[0]["command"], prefix, [], [], [], [], {})
     for line in lines:
         counts = slots[line["slot"] : line["slot"] + _DEVICE_SLOTS]
         if "device" in line:
@@ -177,6 +211,8 @@ def read_record(prefix: str) -> ProcessRecord | None:
             record.devices.append(DevicePeaks(line["uuid"], line["settings"], journal, *counts))
         elif "caveat" in line:
             record.caveats.append((line["caveat"], line["unit"], counts[0]))
+        elif "progress" in line and counts[0]:
+            record.progress[Progress(line["progress"])] = counts[0]
         elif "wait" in line:
             record.waits.append((Location(*line["wait"]), counts[0]))
         elif "finding" in line and counts[0]:

@@ -112,6 +112,10 @@ PYBIND11_MODULE(gputwin_bridge, module) {
     return HostView().lend(tensor, true);
   });
   module.def("make_dry", [] { dry = true; });
+  module.def("observe_dry_run", [](py::object observer) { dry_run_observer.connect(observer); });
+  module.def("mark_skipped",
+             [](const at::Tensor& tensor) { skipped.mark(tensor, Value::Skipped); });
+  module.def("fill_stand_ins", [](const at::Tensor& tensor) { skipped.settle(tensor); });
   module.def("is_large", &is_large);
   module.def("is_real", [](const at::Tensor& tensor) { return skipped.of(tensor) == Value::Real; });
   module.def("need_blas_workspace", torch::wrap_pybind_function(&BlasHandle::need_workspace));

@@ -84,15 +84,16 @@ class Copy {
   }
 
   void move_values() const {
-    if (C10_UNLIKELY(dry) && is_large(target_)) {
+    if (C10_UNLIKELY(dry) && (is_large(target_) || is_worth_skipping(source_))) {
       at::infer_size_dimvector(target_.sizes(), source_.sizes());
       if (capturing_) Tape::append(nullptr);
+      if (download_) dry_run_observer.note_download();
       return skipped.mark(target_, Value::Skipped);
     }
     if (C10_UNLIKELY(dry)) {
       bool real = skipped.settle(source_);
       skipped.mark(target_, real ? Value::Real : Value::Derived);
-      if (!real && download_) ask("note_skipped_value", false);
+      if (!real && download_) dry_run_observer.note_download();
     }
     HostView view;
     at::Tensor target = view.lend(target_, true), values = view.lend(source_, false);

@@ -9,8 +9,14 @@ namespace gputwin {
 class DryHostOperator final : public c10::OperatorKernel {
   const Kernel& kernel_;
   c10::SafeKernelFunction usual_;
-  int64_t least_ =
-      INT64_MAX;  // With a first argument of this size, it is skipped whatever its inputs.
+  // Set for copies, fills and random fills, which overwrite their first argument: the number of
+  // elements from which one may be skipped though its inputs are real.
+  std::optional<int64_t> skippable_from_;
+
+  // Until a tensor is a parameter, nothing tells weights from data. So many bytes are computed.
+  static inline std::atomic<int64_t> data_budget = int64_t{128} << 20;
+  // What a kernel calls for itself must be computed, since it reads the results directly.
+  static inline thread_local bool inside_kernel = false;
 
   static bool is_weight(const at::Tensor& tensor) {
     return is_large(tensor) && tensor.is_floating_point();
@@ -22,27 +28,60 @@ class DryHostOperator final : public c10::OperatorKernel {
         usual_(op.getComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
     const std::string& name = op.operator_name().name;
     if (name == "aten::copy_" || (kernel_.in_place && op.hasTag(at::Tag::nondeterministic_seeded)))
-      least_ = 1 << 18;
-    if (name == "aten::fill_" || name == "aten::zero_") least_ = 1 << 24;
+      skippable_from_ = 1 << 18;
+    if (name == "aten::fill_" || name == "aten::zero_") skippable_from_ = 1 << 24;
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    if (OnHost::active || forked) return usual_.callBoxed(op, keys, stack);
+    if (OnHost::active || inside_kernel || forked) return usual_.callBoxed(op, keys, stack);
     Arguments arguments = kernel_.arguments(*stack);
-    bool initialises = least_ < INT64_MAX && is_weight(arguments[0].toTensor()) &&
-                       arguments[0].toTensor().numel() >= least_;
-    bool unreal =
-        any_tensor(arguments, [](const at::Tensor& t) { return skipped.of(t) == Value::Skipped; });
-    if (initialises || (unreal && any_tensor(arguments, is_weight))) {
-      if (skip(*stack)) return;
-    } else if (unreal) {
-      any_tensor(arguments, [](const at::Tensor& tensor) { return skipped.settle(tensor), false; });
-      if (kernel_.spec.waits) ask("note_skipped_value", op.hasTag(at::Tag::dynamic_output_shape));
+    Arguments inputs = arguments.slice(skippable_from_ ? 1 : 0);
+    bool real =
+        !any_tensor(inputs, [](const at::Tensor& t) { return skipped.of(t) != Value::Real; });
+    if (real ? skip_initialisation(*stack) : skip_on_skipped_inputs(*stack, inputs)) return;
+    if (!real) any_tensor(inputs, [](const at::Tensor& t) { return skipped.settle(t), false; });
+    size_t first = stack->size() - arguments.size();
+    {
+      auto restore = c10::make_scope_exit([] { inside_kernel = false; });
+      inside_kernel = true;
+      usual_.callBoxed(op, keys, stack);
     }
-    usual_.callBoxed(op, keys, stack);
+    if (real && !skippable_from_) return;
+    for (const c10::IValue& result : Arguments(*stack).slice(first)) {
+      for_each_tensor(result, [&](const at::Tensor& tensor) {
+        skipped.mark(tensor, real ? Value::Real : Value::Derived);
+      });
+    }
+    if (!real && kernel_.spec.waits && stack->size() > first)
+      dry_run_observer.note_result(op, stack->back());
   }
 
  private:
+  bool skip_initialisation(Stack& stack) const {
+    if (!skippable_from_) return false;
+    at::Tensor target = kernel_.arguments(stack)[0].toTensor();
+    if (!is_weight(target) || target.numel() < *skippable_from_ || is_shared(target)) return false;
+    if (target.requires_grad() || skipped.of(target) == Value::Skipped) return skip(stack);
+    if (int64_t size = target.nbytes(); size <= data_budget) return data_budget -= size, false;
+    if (!skip(stack)) return false;
+    dry_run_observer.note_skipped_cpu_data();
+    return true;
+  }
+
+  bool skip_on_skipped_inputs(Stack& stack, Arguments inputs) const {
+    Arguments arguments = kernel_.arguments(stack);
+    if (kernel_.in_place && arguments[0].isTensor() && is_shared(arguments[0].toTensor()))
+      dry_run_observer.note_download();
+    auto is_skipped = [](const at::Tensor& t) { return skipped.of(t) == Value::Skipped; };
+    return any_tensor(inputs, is_skipped) && any_tensor(arguments, is_weight) && skip(stack);
+  }
+
+  // With NumPy or a file, which read the bytes with no operator. PyTorch fixes such a storage's
+  // size.
+  static bool is_shared(const at::Tensor& tensor) {
+    return tensor.has_storage() && !tensor.storage().resizable();
+  }
+
   bool skip(Stack& stack) const {
     Arguments arguments = kernel_.arguments(stack);
     if (any_tensor(arguments,

@@ -123,12 +123,10 @@ class Launch {
   }
 
   void run_dry() {
+    dry_run_observer.count_launch();
     Stack arguments = kernel_.arguments(stack_).vec();
     std::shared_ptr<const Plan> shapes = plan();
-    bool large = any_tensor(arguments, [](const at::Tensor& tensor) {
-      return is_large(tensor) ||
-             (tensor.numel() > kMostReals && skipped.of(tensor) == Value::Skipped);
-    });
+    bool large = any_tensor(arguments, is_worth_skipping);
     if (shapes && shapes->known) large = large || any_tensor(shapes->results, is_large);
     if (large && allocate_only(shapes.get())) {
       if (Generator* drawn = kernel_.generator(arguments)) drawn->advance();
@@ -154,8 +152,8 @@ class Launch {
       else
         stack_.resize(first_);
     }
-    if (!real && kernel_.spec.waits)
-      ask("note_skipped_value", kernel_.op.hasTag(at::Tag::dynamic_output_shape));
+    if (!real && kernel_.spec.waits && !results().empty())
+      dry_run_observer.note_result(kernel_.op, stack_.back());
     view_.for_each_use([&](const at::Tensor& tensor, bool written) {
       if (written) skipped.mark(tensor, real ? Value::Real : Value::Derived);
     });

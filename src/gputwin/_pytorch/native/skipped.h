@@ -1,6 +1,7 @@
 // Which bytes a dry run has not computed, and what stands in for them.
 #pragma once
 
+#include <atomic>
 #include <map>
 
 #include "host_view.h"
@@ -86,5 +87,42 @@ class Skipped {
 };
 
 inline Skipped& skipped = *new Skipped;
+
+// Computing on so many stand-ins would only cost time and memory.
+inline bool is_worth_skipping(const at::Tensor& tensor) {
+  return is_large(tensor) || (tensor.numel() > kMostReals && skipped.of(tensor) == Value::Skipped);
+}
+
+// Calls the methods of `dry_run.observer.Observer`, any of which may end the program.
+class DryRunObserver {
+  static constexpr int64_t kLaunchesPerCall = 256;
+  py::handle observer_;
+  std::atomic<int64_t> launches_ = 0;
+
+ public:
+  void connect(py::object observer) { observer_ = observer.release(); }
+
+  void count_launch() {
+    if (int64_t count = ++launches_; count % kLaunchesPerCall == 0)
+      call_method<void>(observer_, "note_launches", count);
+  }
+
+  void note_download() { call_method<void>(observer_, "note_download"); }
+
+  void note_skipped_cpu_data() { call_method<void>(observer_, "note_skipped_cpu_data"); }
+
+  // An operator has handed the host a `result` that it computed from stand-ins. To end a loop that
+  // waits for another answer, the observer may have a number or a flag inverted.
+  void note_result(const c10::OperatorHandle& op, c10::IValue& result) {
+    if (op.hasTag(at::Tag::dynamic_output_shape))
+      return call_method<void>(observer_, "note_dynamic_shape");
+    if (!call_method<bool>(observer_, "note_read")) return;
+    if (result.isBool()) result = !result.toBool();
+    if (result.isInt()) result = int64_t{!result.toInt()};
+    if (result.isDouble()) result = result.toDouble() == 0 ? 1.0 : 0.0;
+  }
+};
+
+inline DryRunObserver& dry_run_observer = *new DryRunObserver;
 
 }  // namespace gputwin

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "plan.h"
+#include "skipped.h"
 
 namespace gputwin {
 
@@ -68,6 +69,7 @@ class Tape {
   }
 
   void play() const {
+    if (dry) dry_run_observer.count_launch();
     DeviceScope restore(-1);
     OnHost scope;
     auto forget = c10::make_scope_exit([] { replayed_generator = nullptr; });

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.activation import MACHINE_VARIABLE
 from gputwin._pytorch.bridge import BRIDGE, caveat
 from gputwin._pytorch.nccl.demands import Tensors, require
 from gputwin._pytorch.nccl.transport import Transport
 from gputwin._pytorch.nccl.work import Work
+from gputwin._pytorch.options import MACHINE_VARIABLE
 from gputwin._runtime.streams import Stream
 
 

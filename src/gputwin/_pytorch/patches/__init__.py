@@ -5,6 +5,7 @@ replaced is the layer below, `torch._C._cuda_*`, which the CPU wheel lacks and t
 at a driver.
 """
 
+from gputwin._pytorch import dry_run
 from gputwin._pytorch.backend import Backend
 from gputwin._pytorch.patches import (
     comm,
@@ -16,7 +17,6 @@ from gputwin._pytorch.patches import (
     libraries,
     memory,
     profiler,
-    rehearsal,
     storage,
     streams,
     triton,
@@ -40,5 +40,5 @@ def apply(backend: Backend) -> None:
     compiler.apply()
     triton.apply()
     extensions.apply()
-    rehearsal.apply()
+    dry_run.apply()
     patcher.finish()

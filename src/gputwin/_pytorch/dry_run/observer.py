@@ -1,0 +1,112 @@
+"""Naming the lines at which skipped values reach the program, and ending the loops they steer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.dry_run import loops
+from gputwin._pytorch.dry_run.stopping import Program
+from gputwin._runtime.allocator.stacks import Stack
+from gputwin._runtime.places import users_frames, users_line
+from gputwin._runtime.record import Progress
+from gputwin._runtime.runtime import RUNTIME
+
+_MOST_LINES = 5  # For each kind of caveat. Further lines share one.
+_PASSES = 200  # A steered loop is ended after so many, or after _LAUNCHES kernels.
+_LAUNCHES = 50_000
+_MOST_INVERSIONS = 50  # At one place. If that has not ended the loop, nothing will.
+
+
+@dataclasses.dataclass
+class _Reads:
+    """Of skipped values at one stack. The first two count from when it was last looked at."""
+
+    count: int
+    launches_before: int
+    inversions: int = 0
+
+
+class Observer:
+    """The compiled bridge calls the `note_` methods."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._reads: dict[Stack, _Reads] = {}
+        self._named: dict[str, set[str]] = {}  # The lines that each kind of caveat has named.
+        self._has_skipped_cpu_data = False
+        self.note_launches = program.note_launches
+
+    def connect(self) -> None:
+        BRIDGE.native.observe_dry_run(self)
+        for name in "numpy", "tolist", "__dlpack__":
+            setattr(torch.Tensor, name, self._noting_reads(getattr(torch.Tensor, name)))
+
+    def note_download(self) -> None:
+        self._name_line("reached the host")
+
+    def note_dynamic_shape(self) -> None:
+        self._name_line("decided a shape")
+
+    def note_skipped_cpu_data(self) -> None:
+        RUNTIME.record.note_time(Progress.REAL_UNTIL)
+        if not self._has_skipped_cpu_data:
+            self._has_skipped_cpu_data = True
+            caveat(
+                f"From {self._program.line()} on, large CPU tensors were not always filled or "
+                "copied. That does not matter for weights, but data computed from them is wrong"
+            )
+
+    def note_read(self) -> bool:
+        """The host reads one number or flag. Returns whether it is to get the opposite one."""
+        self.note_download()
+        stack, launches = self._program.stack(), self._program.launches
+        reads = self._reads.setdefault(stack, _Reads(0, launches))
+        reads.count += 1
+        if reads.count < _PASSES and launches - reads.launches_before < _LAUNCHES:
+            return False
+        reads.count, reads.launches_before = 0, launches
+        if not (loop := self._steered_loop(stack)):
+            return False
+        reads.inversions += 1
+        if reads.inversions > _MOST_INVERSIONS:
+            self._program.stop(f"since skipped values steer the loop at {loop}")
+        caveat(
+            f"Skipped values steer the loop at {loop}, so the dry run tried the opposite answer to "
+            "end it. If it keeps memory on each pass, a real run's peak may be higher or lower"
+        )
+        return True
+
+    def _steered_loop(self, stack: Stack) -> str | None:
+        """Libraries bound their own loops, as `generate` does, so only the user's are looked at."""
+        readers = {frame[:2] for other in list(self._reads) for frame in other.frames()}
+        for file, line, function in users_frames(stack.frames()):
+            reads = {number for name, number in readers if name == file}
+            if first := loops.steered_loop(file, line, reads):
+                return users_line([(file, first, function)])
+        return None
+
+    def _name_line(self, event: str) -> None:
+        RUNTIME.record.note_time(Progress.REAL_UNTIL)
+        line, named = self._program.line(), self._named.setdefault(event, set())
+        if len(named) < _MOST_LINES:
+            named.add(line)
+        place = line if line in named else "other lines"
+        caveat(f"At {place}, a value that the dry run did not compute {event}", "time")
+
+    def _noting_reads(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """These methods hand out a CPU tensor's bytes with no operator."""
+
+        @functools.wraps(method)
+        def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                with torch._C.DisableTorchFunction():
+                    if tensor.is_cpu and not BRIDGE.native.is_real(tensor):
+                        BRIDGE.native.fill_stand_ins(tensor)
+                        self.note_download()
+            return method(tensor, *args, **kwargs)
+
+        return read

@@ -1,0 +1,140 @@
+"""When `fit` may stop a program: once its peak has stopped rising and every optimizer has run."""
+
+import functools
+import time
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from gputwin._pytorch.dry_run.stopping import Program
+from gputwin._runtime.record import ALLOCATED, RESERVED
+from gputwin._runtime.runtime import RUNTIME
+
+# The second step is the first to run beside the optimizer's state, and the third shows it steady.
+_LEAST_STEPS = 3
+_NOTABLE_RISE = 1.01  # Keeping each step's loss raises the peak for ever, but by next to nothing.
+_PATIENCE = 10  # Times the look-ahead, for a peak that keeps rising or a step that does not come.
+
+
+class _Work(NamedTuple):
+    steps: int
+    launches: int
+    seconds: float
+
+
+# How far to run on past the last rise, to whichever comes first. The counts make a verdict
+# repeatable; the time only bounds a program whose steps are slow on the host.
+_LOOK_AHEAD = _Work(steps=1000, launches=100_000, seconds=10)
+
+
+class Settling:
+    def __init__(self, program: Program, least_steps: int, alone: bool) -> None:
+        self._program = program
+        self._least_steps = max(least_steps, _LEAST_STEPS)
+        self._ranks = _Ranks(alone)
+        self._created_at: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._first_step: _Work | None = None
+        self._last_step = self._last_rise = self._now()
+        self._peaks = 0, 0  # Allocated and reserved, at the last rise.
+        self._allocated, self._step_of_last_byte = 0, 0  # Likewise, for a rise of any size.
+        self._watch_new_optimizers()
+        program.on_step.append(self._after_step)
+        program.on_launches.append(self._between_steps)
+
+    def _watch_new_optimizers(self) -> None:
+        initialise = torch.optim.Optimizer.__init__
+
+        @functools.wraps(initialise)
+        def create(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            initialise(optimizer, *args, **kwargs)
+            self._created_at[optimizer] = self._program.line()
+
+        torch.optim.Optimizer.__init__ = create
+
+    def _after_step(self) -> None:
+        self._follow_peak()
+        self._last_step, steps = self._now(), self._program.steps
+        self._first_step = self._first_step or self._last_step
+        if steps < self._least_steps:
+            return
+        quiet = steps - self._last_rise.steps >= _LEAST_STEPS - 1
+        settled = quiet and self._since(self._last_rise) >= 1 and not self._unused_optimizers()
+        overrun = self._since(self._first_step) / _PATIENCE
+        if settled or overrun >= 1 or self._ranks.has_voted:
+            last = self._ranks.agree_on_last_step(steps)
+            if overrun >= 2 or (last is not None and steps >= last):
+                self._stop("once its peak had settled" if settled else "at the limit of fit")
+
+    def _between_steps(self) -> None:
+        """For a program with no optimizer, or one that has gone on to something else."""
+        self._follow_peak()
+        since = max(self._last_step, self._last_rise)
+        if self._program.launches - since.launches < _LOOK_AHEAD.launches / _PATIENCE:
+            return  # The time may have gone into a download.
+        overrun = self._since(since) / _PATIENCE
+        if overrun >= 1 and self._unused_optimizers():
+            overrun /= _PATIENCE  # Gradients may still be accumulating.
+        if overrun >= 1 and (overrun >= 2 or self._ranks.agree_on_last_step(0) is not None):
+            self._stop("once it had run for long with no optimizer step and no new peak")
+
+    def _stop(self, why: str) -> None:
+        unseen = [
+            f"The optimizer made at {line} had not got going, so the figure lacks its memory"
+            for line in sorted(set(self._unused_optimizers()))
+        ]
+        if self._step_of_last_byte > max(_LEAST_STEPS, 0.9 * self._program.steps):
+            unseen.append("The peak was still rising, so a longer run needs more")
+        self._program.stop(why, *unseen)
+
+    def _follow_peak(self) -> None:
+        allocated, reserved = RUNTIME.record.peak(ALLOCATED), RUNTIME.record.peak(RESERVED)
+        if allocated > self._allocated:
+            self._allocated, self._step_of_last_byte = allocated, self._program.steps
+        if allocated > self._peaks[0] * _NOTABLE_RISE or reserved > self._peaks[1]:
+            self._peaks, self._last_rise = (allocated, reserved), self._now()
+
+    def _unused_optimizers(self) -> list[str]:
+        """The lines that made those which have yet to step beside their own state."""
+        return [
+            line
+            for optimizer, line in self._created_at.items()
+            if self._program.steps_by_optimizer.get(optimizer, 0) < _LEAST_STEPS - 1
+            and any(p.is_cuda for group in optimizer.param_groups for p in group["params"])
+        ]
+
+    def _now(self) -> _Work:
+        return _Work(self._program.steps, self._program.launches, time.monotonic())
+
+    def _since(self, start: _Work) -> float:
+        """The work done, as a multiple of the look-ahead."""
+        measures = zip(self._now(), start, _LOOK_AHEAD, strict=True)
+        return max((now - then) / unit for now, then, unit in measures)
+
+
+class _Ranks:
+    """The ranks of a job must stop at one step, or those that go on would wait for the others."""
+
+    _VOTES, _LAST_STEP = "gputwin/settled", "gputwin/last_step"
+
+    def __init__(self, alone: bool) -> None:
+        self._alone = alone
+        self.has_voted = False
+        self._last_step: int | None = None
+
+    def agree_on_last_step(self, steps: int) -> int | None:
+        """Tell the others that this rank could stop now. None until all of them have said so."""
+        dist = torch.distributed
+        if self._alone or not (dist.is_available() and dist.is_initialized()):
+            return steps
+        if self._last_step is None:
+            store = dist.distributed_c10d._get_default_store()
+            try:
+                if not self.has_voted and store.add(self._VOTES, 1) == dist.get_world_size():
+                    store.set(self._LAST_STEP, str(steps + 2))  # Another may be a step ahead.
+                self.has_voted = True
+                if store.check([self._LAST_STEP]):
+                    self._last_step = int(store.get(self._LAST_STEP))
+            except dist.DistError:  # The store has gone with rank 0.
+                self._last_step = steps
+        return self._last_step
