@@ -1,5 +1,7 @@
 """Compiles the allocator and the checks with mypyc. With no C compiler, they run as Python."""
 
+import os
+import sysconfig
 from pathlib import Path
 
 from mypyc.build import mypycify
@@ -14,4 +16,8 @@ extensions = mypycify([*flags, *sources], group_name="gputwin._runtime.allocator
 for extension in extensions:
     extension.optional = True
 
-setup(ext_modules=extensions)
+# Python runs a .pth file in site-packages as it starts, even if a job has replaced PYTHONPATH.
+site_packages = os.path.relpath(sysconfig.get_path("platlib"), sysconfig.get_path("data"))
+startup = [(site_packages, ["src/gputwin/_pytorch/startup/gputwin.pth"])]
+
+setup(ext_modules=extensions, data_files=startup)

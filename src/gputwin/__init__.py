@@ -23,3 +23,10 @@ def activate(
     from gputwin._pytorch import activation
 
     activation.activate(gpu, gpus, memory, overhead)
+
+
+def load_ipython_extension(shell: object) -> None:
+    """IPython calls this for `%load_ext gputwin`."""
+    from gputwin import _notebook
+
+    _notebook.load(shell)

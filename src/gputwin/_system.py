@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import signal
@@ -158,8 +159,16 @@ def mapped_file(path: str, size: int, grow: bool = False) -> mmap.mmap:
     try:
         os.posix_fallocate(descriptor, 0, size)  # A full disk fails here, not with SIGBUS later.
         return mmap.mmap(descriptor, size)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(error.errno, describe_full_folder(os.path.dirname(path))) from None
     finally:
         os.close(descriptor)
+
+
+def describe_full_folder(folder: str) -> str:
+    return f"the temporary folder {folder} is full: make room there, or name another in TMPDIR"
 
 
 @contextlib.contextmanager
@@ -215,6 +224,14 @@ def host_memory() -> int:
     return total
 
 
+def call_libc(name: str, *arguments: object) -> int:
+    """For the calls that Python lacks. Raises OSError as Python's own do."""
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
 def die_with_parent() -> None:
     """Have the kernel kill this process when its parent ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    call_libc("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL))

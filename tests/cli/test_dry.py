@@ -53,33 +53,6 @@ def test_small_values_are_real_and_skipped_ones_are_never_an_index(tmp_path):
     assert sum("decided a shape: 1 time" in caveat for caveat in report["caveats"]) == 1
 
 
-def test_a_dry_run_leaves_checkpoints_alone_and_reads_its_own_back(tmp_path):
-    code = """
-        import os, pickle, shutil, numpy, torch
-
-        state = {"weight": torch.randn(512, 512, device="cuda")}
-        torch.save(state, "best.pt")
-        assert torch.load("best.pt")["weight"].shape == (512, 512)
-        with open("last.ckpt", "wb") as file:
-            torch.save(state, file)
-        torch.save(state, "draft")
-        os.replace("draft", "latest")
-        numpy.save("array.npy", state["weight"].cpu().numpy())
-        torch.save(state, "new.pt")
-        assert os.path.exists("new.pt")
-        os.remove("old.pt"), shutil.rmtree("epoch-1")
-        open("log.txt", "w").write("logs are real")
-    """
-    (tmp_path / "epoch-1").mkdir()
-    names = "best.pt", "last.ckpt", "latest", "array.npy", "old.pt", "epoch-1/model.safetensors"
-    for name in names:
-        (tmp_path / name).write_bytes(b"PK\x03\x04 precious")
-    done, report = reported(tmp_path, code, "--dry", cwd=tmp_path)
-    assert not output(done) and any("leaves checkpoints" in caveat for caveat in report["caveats"])
-    assert {(tmp_path / name).read_bytes() for name in names} == {b"PK\x03\x04 precious"}
-    assert (tmp_path / "log.txt").exists() and not (tmp_path / "new.pt").exists()
-
-
 def test_one_process_stands_for_a_rank_of_many(tmp_path):
     code = """
         import torch

@@ -63,9 +63,8 @@ def _family(card: Card) -> int:
 
 def judge(cards: Iterable[Card], chosen: Card, run: Callable[[Card], Outcome]) -> Fit:
     """`run` must remember its answers. The chosen card's verdict is always a run's own."""
-    cards = sorted(
-        (chosen if card.id == chosen.id else card for card in cards), key=lambda c: c.memory
-    )
+    by_id = {card.id: card for card in (*cards, chosen)}
+    cards = sorted(by_id.values(), key=lambda card: card.memory)
     whole: dict[int, Outcome] = {}  # For each family, a run that had all the memory it wanted.
     verdicts = {}
     for card in chosen, *(card for card in reversed(cards) if card is not chosen):

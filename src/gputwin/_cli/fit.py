@@ -1,18 +1,20 @@
 """Tell which cards a program fits, by dry runs of it."""
 
 import argparse
+import os
 import re
 import signal
 import sys
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from gputwin._analysis import fit
 from gputwin._cli import outputs, trial
 from gputwin._cli.options import Parser, UsageError, machine_of
-from gputwin._drivers.virtual.machine import MAX_MEMORY, Card, Machine, cards
+from gputwin._drivers.virtual.machine import MAX_MEMORY, Card, Machine, cards, find_card
+from gputwin._files.scratch import scratch_folder
 
-_STEPS = 3  # The second has the optimizer's state, and the third shows that it is steady.
+_NUMBER = re.compile(r"\d[\d,]*( \w+$)?")  # With its unit, at the end of a caveat.
+_ERROR = re.compile(r"(\[rank\d+\]: )?(?!.*ChildFailedError)[\w.]+Error: ")
 _SEARCH = re.compile(r"\s*(\w+)\s*=\s*(\d{1,18})\s*:\s*(\d{1,18})\s*")
 
 
@@ -24,12 +26,17 @@ class _Failed(Exception):
 
 
 def describe(parser: Parser) -> None:
-    trial.describe(parser, _STEPS)
+    trial.describe(parser)
     outputs.describe(parser)
     parser.add_argument(
         "--search",
         metavar="NAME=LOW:HIGH",
         help="find the largest value for {NAME} in the arguments that fits the chosen card",
+    )
+    parser.add_argument(
+        "--cards",
+        metavar="ID,...",
+        help="judge only these cards; the first is the chosen one, unless --gpu names another",
     )
     parser.set_defaults(dry=True, trace=None)
     parser.epilog = "Exits 1 if the program does not fit the card that --gpu chooses."
@@ -38,17 +45,34 @@ def describe(parser: Parser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from gputwin._reports import terminal
 
-    machine, search = machine_of(options), _search(options)
-    paths = outputs.checked_paths(options, options.program[0])
+    listed = _listed_cards(options.cards)
+    if listed and options.gpu is None and not os.environ.get("GPUTWIN_GPU"):
+        options.gpu = listed[0].id
+    machine, paths = machine_of(options), outputs.checked_paths(options, options.program)
+    trial.check_program(options)
+    search = _search(options)
     try:
         with terminal.status() as announce:
-            result = _Fitter(options, machine, search, announce).find()
+            result = _Fitter(options, machine, search, announce).find(listed or cards().values())
     except _Failed as failure:
         result = failure.result
         sys.stderr.write(failure.output)
-    written = outputs.write(paths, *result)
+    except KeyboardInterrupt:
+        print("gputwin: interrupted, so there is no verdict", file=sys.stderr)
+        raise
+    written = outputs.write(paths, result.report, result.evidence)
     terminal.show(result.report)
     return result.report.exit_code or (0 if written else 2)
+
+
+def _listed_cards(text: str | None) -> list[Card]:
+    names = [name for name in (text or "").split(",") if name.strip()]
+    if text is not None and not names:
+        raise UsageError("--cards takes names with commas between them, as in t4,a100,h100")
+    try:
+        return list(map(find_card, names))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _search(options: argparse.Namespace) -> fit.Search | None:
@@ -73,49 +97,100 @@ class _Fitter:
         self._options, self._machine, self._search = options, machine, search
         self._announce = announce
         self._outcomes: dict[tuple[int, Card], fit.Outcome] = {}
-        self._chosen: dict[int, trial.Trial] = {}
+        self._trials: dict[tuple[int, Card], trial.Trial] = {}
+        self._steps = 1  # No run is stopped sooner than an earlier one was.
 
-    def find(self) -> trial.Trial:
+    def find(self, others: Iterable[Card]) -> trial.Trial:
         search, card, value = self._search, self._machine.card, 0
         if search:
             fits = lambda value: not self._run(value, card).out_of_memory  # noqa: E731
             search.largest = fit.largest(search.low, search.high, fits)
             value = search.low if search.largest is None else search.largest
-        table = fit.judge(cards().values(), card, lambda other: self._run(value, other))
-        report = self._chosen[value].report
+        table = fit.judge(others, card, lambda other: self._run(value, other))
+        report = self._trials[value, card].report
         report.fit, table.search = table, search
         report.exit_code = report.exit_code if table.fits else 1
-        return self._chosen[value]
+        report.caveats += self._other_cards_caveats(value, report.caveats)
+        return self._trials[value, card]
+
+    def _other_cards_caveats(self, value: int, known: list[str]) -> Iterator[str]:
+        """The chosen card may have run out of memory before the line that a caveat is about."""
+        seen = {_NUMBER.sub("", caveat) for caveat in known}
+        for (tried, card), result in self._trials.items():
+            where = f"On {card.id}" if card.memory < MAX_MEMORY else "With enough memory"
+            usable = tried == value and not self._outcomes[tried, card].failure
+            for caveat in result.report.caveats if usable else ():
+                if (gist := _NUMBER.sub("", caveat)) not in seen:
+                    seen.add(gist)
+                    yield f"{where}: {caveat}"
 
     def _run(self, value: int, card: Card) -> fit.Outcome:
+        from gputwin._runtime.record import Progress
+
         if (value, card) in self._outcomes:
             return self._outcomes[value, card]
+        result, output = self._start(value, card)
+        report, devices = result.report, result.report.devices
+        if result.interrupted or report.signal in (signal.SIGINT.name, signal.SIGTERM.name):
+            raise KeyboardInterrupt
+        full = any(device.out_of_memory for device in devices)
+        failed = not full and _has_failed(result)
+        if card == self._machine.card:
+            if failed:
+                raise _Failed(result, output)
+            if not report.processes:
+                causes = "".join(f". {notice}" for notice in result.notices)
+                raise UsageError(f"the program used no GPU, so there is nothing to fit{causes}")
+        stopped = [r.progress for r in result.records if Progress.STOPPED_AT in r.progress]
+        self._steps = max(self._steps, min((p.get(Progress.STEPS, 0) for p in stopped), default=0))
+        last = _last_error(output) or f"exit code {report.exit_code}"
+        self._trials[value, card] = result
+        self._outcomes[value, card] = fit.Outcome(
+            max(device.peak_allocated for device in devices),
+            max(device.peak_reserved for device in devices),
+            full,
+            last if failed else "" if report.processes else "it used no GPU",
+        )
+        return self._outcomes[value, card]
+
+    def _start(self, value: int, card: Card) -> tuple[trial.Trial, str]:
+        """One dry run, and the end of what it printed."""
         program, task = self._options.program, f"dry run on {card.id}"
         if search := self._search:
             program = [word.replace(f"{{{search.name}}}", str(value)) for word in program]
             task += f" with {search.name}={value}"
         self._announce(task + ("" if card.memory < MAX_MEMORY else ", given unlimited memory"))
-        with tempfile.TemporaryFile() as file:
-            machine = self._machine._replace(card=card)
-            result = trial.run(self._options, program, machine, bool(self._options.html), file)
+        with scratch_folder() as folder, open(os.path.join(folder, "output"), "w+b") as file:
+            machine, fitting = self._machine._replace(card=card), trial.Fitting(file, self._steps)
+            result = trial.run(self._options, program, machine, bool(self._options.html), fitting)
             file.seek(max(file.seek(0, 2) - 20_000, 0))
-            output = file.read().decode(errors="replace")
-        report, devices = result.report, result.report.devices
-        if report.signal in (signal.SIGINT.name, signal.SIGTERM.name):
-            raise KeyboardInterrupt
-        full = any(device.out_of_memory for device in devices)
-        failed = report.has_failed() and not full
-        if card == self._machine.card:
-            if failed:
-                raise _Failed(result, output)
-            if not report.processes:
-                raise UsageError("the program used no GPU, so there is nothing to fit")
-            self._chosen[value] = result
-        last = output.strip().rpartition("\n")[2][:200] or f"exit code {report.exit_code}"
-        self._outcomes[value, card] = fit.Outcome(
-            max(device.peak_allocated for device in devices),
-            max(device.peak_reserved for device in devices),
-            full,
-            last if failed else "",
+            return result, file.read().decode(errors="replace")
+
+
+def _has_failed(result: trial.Trial) -> bool:
+    """For a reason of its own. This puts in the report what its exit code would not tell."""
+    from gputwin._reports.report import FINDINGS_EXIT
+    from gputwin._runtime.record import Progress
+
+    report = result.report
+    stopped = min(result.progress(Progress.STOPPED_AT), default=None)
+    if any(stopped is None or crash < stopped for crash in result.progress(Progress.CRASHED_AT)):
+        if not report.has_failed():
+            report.exit_code = 1
+            report.caveats.append(
+                "The command exited with 0, but an exception ended a process of it"
+            )
+        return True
+    if stopped is not None and report.has_failed() and not report.signal:
+        report.caveats.append(
+            f"After that stop, the command exited with code {report.exit_code}. Its later stages "
+            "may need what the stopped one would have written, and are not counted"
         )
-        return self._outcomes[value, card]
+        report.exit_code = FINDINGS_EXIT if report.errors() else 0
+    return report.has_failed()
+
+
+def _last_error(output: str) -> str:
+    lines = output.strip().splitlines()
+    errors = [line for line in lines if _ERROR.match(line)]
+    return next(reversed(errors or lines), "")[:200]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import IO
 
 from gputwin import _system
+from gputwin._cli.options import UsageError
 
 _RELAYED = {
     signal.SIGINT,
@@ -24,9 +25,10 @@ def launch(
     command: list[str],
     environment: Mapping[str, str],
     output: IO[bytes] | None,
+    before_start: Callable[[], None] | None,
     meanwhile: Callable[[], object],
-) -> int:
-    """The program's exit code, or minus the signal that killed it.
+) -> tuple[int, bool]:
+    """The program's exit code or minus the signal that killed it, and whether a signal came here.
 
     It gets each signal exactly once, whether that was sent to the launcher or to both of them.
     Those signals stay blocked here, so that a second Ctrl-C cannot cost the report. With an
@@ -36,27 +38,36 @@ def launch(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
 
     def prepare() -> None:
+        if before_start:
+            before_start()
         _system.die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     with _Witness() as witness:
-        child = subprocess.Popen(
-            command,
-            env=environment,
-            close_fds=False,
-            preexec_fn=prepare,
-            stdin=subprocess.DEVNULL if output else None,
-            stdout=output,
-            stderr=output,
-        )
+        try:
+            child = subprocess.Popen(
+                command,
+                env=environment,
+                close_fds=False,
+                preexec_fn=prepare,
+                stdin=subprocess.DEVNULL if output else None,
+                stdout=output,
+                stderr=output,
+            )
+        except OSError as error:
+            raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
         meanwhile()
+        interrupted = False
         while child.poll() is None:
             number = signal.sigwait({*_RELAYED, signal.SIGCHLD})
+            interrupted |= number != signal.SIGCHLD
             if number != signal.SIGCHLD and not witness.saw(number):
                 child.send_signal(number)
     if output:
+        while signal.sigtimedwait(_RELAYED, 0):  # The program may have ended on it first.
+            interrupted = True
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return child.returncode
+    return child.returncode, interrupted
 
 
 class _Witness:

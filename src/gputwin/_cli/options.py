@@ -1,7 +1,6 @@
 """Parsing that commands share."""
 
 import argparse
-import os
 from typing import Any, NoReturn
 
 from gputwin._drivers.virtual.machine import Machine
@@ -21,7 +20,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_program(self) -> None:
         self._takes_program = True
-        self.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS...]"
+        self.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE | COMMAND) [ARGS...]"
 
     def add_card(self, default: str) -> None:
         add = self.add_argument
@@ -42,29 +41,10 @@ class Parser(argparse.ArgumentParser):
             action = self._option_string_actions.get(words[end])
             end += 2 if action and action.nargs != 0 else 1
         options = self.parse_args(words[:end])
-        options.program = _program(
-            words[end + 1 :] if words[end : end + 1] == ["--"] else words[end:]
-        )
+        options.program = words[end + 1 :] if words[end : end + 1] == ["--"] else words[end:]
+        given = {word.partition("=")[0] for word in words[:end]}
+        options.unused = self._option_string_actions.keys() - given - {"-h", "--help"}
         return options
-
-
-def _program(words: list[str]) -> list[str]:
-    if not words:
-        raise UsageError("name a program: a script, -m MODULE or -c CODE")
-    first = words[0]
-    if first in ("-m", "-c") and len(words) == 1:
-        raise UsageError(f"{first} needs {'a module' if first == '-m' else 'some code'} after it")
-    if first.startswith("-"):
-        if first != "-" and first[1] not in "mc":
-            raise UsageError(
-                f"unknown option {first}; Python's own can be given as PYTHON* variables"
-            )
-    elif not os.path.exists(first):
-        hint = (
-            ": leave out the interpreter" if first.startswith("python") and len(words) > 1 else ""
-        )
-        raise UsageError(f"there is no script {first!r}{hint}")
-    return words
 
 
 def count(text: str) -> int:

@@ -1,6 +1,7 @@
 """The files that a command writes when its work is done."""
 
 import argparse
+import contextlib
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -11,6 +12,25 @@ from gputwin._cli.options import Parser, UsageError
 if TYPE_CHECKING:
     from gputwin._reports.report import Evidence, Report
 
+# Source and settings, and the checkpoints that a script takes as its first argument.
+_PROGRAM_SUFFIXES = (
+    *(
+        ".py",
+        ".pyw",
+        ".pyc",
+        ".pyz",
+        ".ipynb",
+        ".sh",
+        ".bash",
+        ".sbatch",
+        ".slurm",
+        ".c",
+        ".cpp",
+        ".cu",
+    ),
+    *(".yaml", ".yml", ".toml", ".cfg", ".ini", ".pt", ".pth", ".ckpt", ".safetensors"),
+)
+
 
 def describe(parser: Parser) -> None:
     parser.add_argument("--json", metavar="FILE", help="write the report")
@@ -19,7 +39,7 @@ def describe(parser: Parser) -> None:
     )
 
 
-def checked_paths(options: argparse.Namespace, source: str) -> dict[str, str]:
+def checked_paths(options: argparse.Namespace, inputs: list[str]) -> dict[str, str]:
     """The files that were asked for, by kind. They are checked before the work, not after it."""
     paths = {
         kind: path
@@ -27,24 +47,37 @@ def checked_paths(options: argparse.Namespace, source: str) -> dict[str, str]:
         if (path := vars(options).get(kind)) is not None
     }
     for kind, path in paths.items():
-        _check(f"--{kind}", path, source)
+        _check(f"--{kind}", path, inputs)
     if len(set(map(os.path.realpath, paths.values()))) < len(paths):
         raise UsageError("two of the outputs name the same file")
     return paths
 
 
-def _check(option: str, path: str, source: str) -> None:
+def _check(option: str, path: str, inputs: list[str]) -> None:
     folder = os.path.dirname(os.path.realpath(path))
     if not path or os.path.isdir(path) or path.endswith(os.sep):
         raise UsageError(f"{option} needs a file's name, and {path!r} is not one")
-    if os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source):
-        raise UsageError(f"{option} would overwrite the input {path!r}")
     if os.path.exists(path) and not os.path.isfile(path):
         return
+    if os.path.exists(path):
+        if any(os.path.exists(name) and os.path.samefile(path, name) for name in inputs):
+            raise UsageError(f"{option} would overwrite the input {path!r}")
+        if _is_program(path):
+            raise UsageError(
+                f"{option} would overwrite the program {path!r}: give the report a name of its own"
+            )
     if not os.path.isdir(folder):
         raise UsageError(f"{option} cannot write {path!r}: there is no folder {folder!r}")
     if not os.access(folder, os.W_OK):
         raise UsageError(f"{option} cannot write {path!r}: its folder is read-only")
+
+
+def _is_program(path: str) -> bool:
+    if any(name.lower().endswith(_PROGRAM_SUFFIXES) for name in (path, os.path.realpath(path))):
+        return True
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(4).startswith((b"#!", b"\x7fELF"))
+    return False
 
 
 def write(

@@ -26,7 +26,7 @@ def execute(options: argparse.Namespace) -> int:
         card, settings = _card(options), parse_settings(options.alloc_conf or "")
     except ValueError as error:
         raise UsageError(str(error)) from None
-    paths = outputs.checked_paths(options, options.file)
+    paths = outputs.checked_paths(options, [options.file])
     gc.disable()  # Millions of small objects and no cycles: collections would only cost time.
     try:
         with terminal.progress() as progress:

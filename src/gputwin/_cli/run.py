@@ -1,4 +1,4 @@
-"""Run a Python program on virtual GPUs."""
+"""Run a Python program, or any command that starts one, on virtual GPUs."""
 
 import argparse
 
@@ -16,11 +16,13 @@ def describe(parser: Parser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    machine, paths = machine_of(options), outputs.checked_paths(options, options.program[0])
+    machine, paths = machine_of(options), outputs.checked_paths(options, options.program)
+    trial.check_program(options)
     result = trial.run(options, options.program, machine, bool(paths.keys() & {"html", "snapshot"}))
-    written, report = outputs.write(paths, *result), result.report
+    report = result.report
+    written = outputs.write(paths, report, result.evidence, result.timeline)
     # A program that failed before it met a GPU has said all that there is to say.
-    if report.processes or report.signal or not report.exit_code:
+    if report.processes or report.signal or result.notices or not report.exit_code:
         from gputwin._reports import terminal
 
         terminal.show(report)

@@ -1,26 +1,30 @@
 """One run of a program on virtual GPUs, from its options to its report."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import shlex
 import signal
 import sys
-import tempfile
 import time
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from gputwin import _system
 from gputwin._checks import findings
+from gputwin._cli import program
 from gputwin._cli.launcher import launch
 from gputwin._cli.options import Parser, UsageError, count
 from gputwin._drivers.virtual.machine import DEFAULT_CARD, Machine
-from gputwin._pytorch.activation import child_environment
+from gputwin._files import scratch
+from gputwin._pytorch.activation import child_environment, other_pythons
 from gputwin._pytorch.options import Options
 from gputwin._units import format_size
 
 if TYPE_CHECKING:
+    from gputwin._files.guard import Guard
     from gputwin._reports.report import Evidence, Report
+    from gputwin._runtime.record import ProcessRecord, Progress
 
 _LONG_JOURNAL = 1_000_000  # Events. A page or a replay is worth a longer wait than a summary.
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
@@ -30,27 +34,41 @@ class Trial(NamedTuple):
     report: "Report"
     evidence: "Evidence"
     timeline: bytes
+    records: list["ProcessRecord"]
+    interrupted: bool  # gputwin got a signal, whatever the program made of it.
+    notices: list[str]  # Those of the report's caveats that may tell why the program failed.
+
+    def progress(self, name: "Progress") -> list[int]:
+        return [record.progress[name] for record in self.records if name in record.progress]
 
 
-def describe(parser: Parser, steps: int = 0) -> None:
+class Fitting(NamedTuple):
+    """One of the many runs of `fit`. It reads nothing, and leaves nothing behind."""
+
+    output: IO[bytes]
+    least_steps: int
+
+
+def describe(parser: Parser) -> None:
     parser.add_program()
     parser.add_card(DEFAULT_CARD)
     add = parser.add_argument
     add("--gpus", metavar="N", help="how many cards (default 1)")
-    default = f" (default {steps})" if steps else ""
-    add(
-        "--steps",
-        metavar="N",
-        type=count,
-        default=steps,
-        help=f"stop after N optimizer steps{default}",
-    )
+    add("--steps", metavar="N", type=count, default=0, help="stop after N optimizer steps")
     add(
         "--world-size",
         metavar="N",
         type=count,
         default=0,
         help="dry-run rank 0 of an N-GPU job alone",
+    )
+    add(
+        "--writable",
+        metavar="PATH",
+        type=_path,
+        action="append",
+        default=[],
+        help="let a dry run really change what is under this path",
     )
     add(
         "--ignore",
@@ -61,54 +79,120 @@ def describe(parser: Parser, steps: int = 0) -> None:
     )
 
 
+def _path(text: str) -> str:
+    if not text:  # An unset variable must not come to mean the working folder.
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
+
+
+def check_program(options: argparse.Namespace) -> None:
+    """Before anything is started, refuse what cannot be, and point out a likely slip."""
+    program.command_for(options.program)
+    if hint := program.misplaced_option(options.program, options.unused):
+        print(f"gputwin: hint: {hint}", file=sys.stderr, flush=True)
+
+
 def run(
     options: argparse.Namespace,
-    program: list[str],
+    words: list[str],
     machine: Machine,
     detailed: bool,
-    output: IO[bytes] | None = None,
+    fitting: Fitting | None = None,
 ) -> Trial:
-    """With an `output`, the program writes there and reads nothing, and can be run again."""
-    from gputwin._runtime.allocator.journal import LENGTH_VARIABLE
-    from gputwin._runtime.record import FOLDER_VARIABLE, TRACE_VARIABLE, read_records
+    from gputwin._runtime.record import FOLDER_VARIABLE, Progress, read_records
 
     try:
         ignores = findings.ignores(options.ignore, os.getcwd())
     except ValueError as error:
         raise UsageError(str(error)) from None
+    dry = options.dry or bool(options.world_size)
+    command = program.command_for(words)
+    environment = _environment(options, machine, dry, detailed, fitting)
+    with contextlib.ExitStack() as cleanup:
+        folder, guard = _prepare(cleanup, options.writable if dry else None, words)
+        environment |= {FOLDER_VARIABLE: folder} | (guard.view.environment if guard else {})
+        started, output = time.monotonic(), fitting.output if fitting else None
+        status, interrupted = launch(
+            command, environment, output, guard.view.enter if guard else None, _import_reports
+        )
+        seconds = round(time.monotonic() - started, 3)
+        from gputwin._reports import of_files, of_run, perfetto
+        from gputwin._reports.report import FINDINGS_EXIT, Report
+
+        code, killer = (status, None) if status >= 0 else (128 - status, _signal_name(-status))
+        report = Report(shlex.join(words), code, killer, seconds, [], [], [], [])
+        records = list(read_records(folder))
+        evidence = of_run.fill(report, machine, records, ignores)
+        trial = Trial(report, evidence, perfetto.render(records), records, interrupted, [])
+        report.exit_code = code or (FINDINGS_EXIT if report.errors() else 0)
+        trial.notices.extend(_circumstances(trial, folder, dry, detailed))
+        if guard:
+            real_until = min(trial.progress(Progress.REAL_UNTIL), default=None)
+            outcome = guard.settle(real_until, keep_results=not fitting)
+            of_files.fill(report, outcome, new_files_matter=not fitting)
+            trial.notices.extend(outcome.caveats)
+    report.caveats += trial.notices
+    return trial
+
+
+def _environment(
+    options: argparse.Namespace,
+    machine: Machine,
+    dry: bool,
+    detailed: bool,
+    fitting: Fitting | None,
+) -> dict[str, str]:
+    from gputwin._runtime.allocator.journal import LENGTH_VARIABLE
+    from gputwin._runtime.record import TRACE_VARIABLE
+
+    os.environ["PATH"] = program.search_path()
     size = options.world_size
+    settle_after = fitting.least_steps if fitting and not options.steps else 0
     environment = os.environ | child_environment(machine)
-    environment |= Options(options.dry or bool(size), options.steps, size).environment()
+    environment |= Options(dry, options.steps, size, settle_after).environment()
     environment[TRACE_VARIABLE] = "1" if options.trace else ""
     if size:
         environment |= _ALONE | {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(machine.gpus)}
     if detailed:
         environment.setdefault(LENGTH_VARIABLE, str(_LONG_JOURNAL))
-    with tempfile.TemporaryDirectory(prefix="gputwin-", ignore_cleanup_errors=True) as folder:
-        started = time.monotonic()
-        environment[FOLDER_VARIABLE] = folder
-        status = launch([sys.executable, *program], environment, output, _import_reports)
-        seconds = round(time.monotonic() - started, 3)
-        from gputwin._reports import of_run, perfetto
-        from gputwin._reports.report import FINDINGS_EXIT, Report
+    return environment
 
-        code, killer = (status, None) if status >= 0 else (128 - status, _signal_name(-status))
-        report = Report(shlex.join(program), code, killer, seconds, [], [], [], [])
-        records = list(read_records(folder))
-        evidence = of_run.fill(report, machine, records, ignores)
-        timeline = perfetto.render(records)
-    report.exit_code = code or (FINDINGS_EXIT if report.errors() else 0)
+
+def _prepare(
+    cleanup: contextlib.ExitStack, writable: list[str] | None, words: list[str]
+) -> tuple[str, "Guard | None"]:
+    """The folder for the processes' records, and for a dry run the guard of the user's files."""
+    if writable is None:
+        return cleanup.enter_context(scratch.scratch_folder()), None
+    from gputwin._files.guard import Guard, folder_for_copies
+
+    folder = cleanup.enter_context(scratch.scratch_folder(folder_for_copies()))
+    os.mkdir(records := os.path.join(folder, "records"))
+    guard = Guard(folder, records, writable, words)
+    cleanup.callback(guard.view.close)
+    return records, guard
+
+
+def _circumstances(trial: Trial, folder: str, dry: bool, detailed: bool) -> list[str]:
+    """Caveats that only the launcher can know of."""
+    report = trial.report
+    caveats = [
+        f"{python} imported torch, but gputwin is not installed in that Python, so it saw no "
+        "virtual GPU"
+        for python in other_pythons(folder)
+    ]
     reserved, host = sum(device.peak_reserved for device in report.devices), _system.host_memory()
-    if killer == signal.SIGKILL.name and reserved > host // 2 and not (options.dry or size):
-        report.caveats.append(
+    if report.signal == signal.SIGKILL.name and reserved > host // 2 and not dry:
+        caveats.append(
             f"This machine's {format_size(host)} holds the GPUs' memory too, and may have run out. "
             "--dry needs almost none"
         )
-    if detailed and any(explainer.playback.trace.is_excerpt for explainer in evidence.values()):
-        report.caveats.append(
-            "The run was long, so only the part with the peak is shown or replayed"
-        )
-    return Trial(report, evidence, timeline)
+    if scratch.is_full(folder):
+        full = _system.describe_full_folder(folder.rpartition(f"/{scratch.PREFIX}")[0])
+        caveats.append(f"The program may have been unable to write, since {full}")
+    if detailed and any(e.playback.trace.is_excerpt for e in trial.evidence.values()):
+        caveats.append("The run was long, so only the part with the peak is shown or replayed")
+    return caveats
 
 
 def _import_reports() -> None:

@@ -1,8 +1,7 @@
 """Virtual GPUs for a pytest process, and failing each test for what the checks found in it."""
 
-import collections
+import contextlib
 import os
-import tempfile
 import warnings
 from collections.abc import Generator
 from typing import Any
@@ -11,10 +10,11 @@ import pytest
 
 from gputwin import _system
 from gputwin._checks import findings
-from gputwin._checks.findings import Finding
 from gputwin._drivers.virtual.machine import Machine
+from gputwin._files.scratch import scratch_folder
 from gputwin._pytorch import activation
 from gputwin._runtime import record
+from gputwin._runtime.new_records import NewRecords
 from gputwin._runtime.runtime import RUNTIME
 from gputwin._units import format_size, parse_size
 
@@ -23,11 +23,10 @@ _CAVEATS = "gputwin_caveats"
 
 class Checks:
     def __init__(self, config: pytest.Config, options: Any) -> None:
-        folder = tempfile.TemporaryDirectory(prefix="gputwin-", ignore_cleanup_errors=True)
-        config.add_cleanup(folder.cleanup)
-        self._folder = os.environ[record.FOLDER_VARIABLE] = folder.name
+        config.add_cleanup((cleanup := contextlib.ExitStack()).close)
         try:
             _system.require_linux()
+            folder = os.environ[record.FOLDER_VARIABLE] = cleanup.enter_context(scratch_folder())
             self._machine = Machine.from_environment(
                 options.gputwin_gpu, options.gputwin_gpus, options.gputwin_memory
             )
@@ -38,9 +37,7 @@ class Checks:
         except (ValueError, _system.SetupError) as error:
             raise pytest.UsageError(f"gputwin: {error}") from None
         RUNTIME.restart_record()
-        self._seen: dict[tuple[str, object], int] = {}
-        self._finished: set[str] = set()  # Records of processes that have ended and been read.
-        self._caveats: dict[str, None] = {}
+        self._records = NewRecords(folder)
         self._before: dict[int, tuple[int, int]] = {}
 
     def pytest_report_header(self) -> str:
@@ -84,19 +81,19 @@ class Checks:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput[_CAVEATS] = list(self._caveats)
+            session.config.workeroutput[_CAVEATS] = list(self._records.caveats)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._caveats |= dict.fromkeys(getattr(node, "workeroutput", {}).get(_CAVEATS, []))
+        self._records.caveats |= dict.fromkeys(getattr(node, "workeroutput", {}).get(_CAVEATS, []))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for caveat in self._caveats:
+        for caveat in self._records.caveats:
             terminalreporter.write_line(f"gputwin: caveat: {caveat}")
 
     def _judge(self, expected: frozenset[str] = frozenset(), strict: bool = True) -> set[str]:
         """The kinds of the new findings. An unexpected error fails the test, or else warns."""
-        news, errors = self._news(), []
+        news, errors = self._records.findings(), []
         for finding, count in news.items():
             if finding.kind in expected or any(rule.covers(finding) for rule in self._ignores):
                 continue
@@ -108,23 +105,6 @@ class Checks:
         if errors:
             pytest.fail("\n\n".join(errors), pytrace=False)
         return {finding.kind for finding in news}
-
-    def _news(self) -> collections.Counter[Finding]:
-        """Findings since the last call, in this process and those that it started."""
-        news: collections.Counter[Finding] = collections.Counter()
-        for name in sorted(os.listdir(self._folder)):
-            if not name.endswith(".jsonl") or name in self._finished:
-                continue
-            ended = not os.path.exists(f"/proc/{name[:-6].rpartition('-')[2]}")
-            if process := record.read_record(os.path.join(self._folder, name[:-6])):
-                self._caveats |= {text: None for text, _, _ in process.caveats}
-                for finding, count in process.findings:
-                    key = name, finding.identity()
-                    news[finding] += count - self._seen.get(key, 0)
-                    self._seen[key] = count
-            if ended:
-                self._finished.add(name)
-        return +news
 
 
 def _marked(item: pytest.Item) -> tuple[frozenset[str], int | None]:

@@ -1,11 +1,13 @@
 """Switching the bridge on. Every process under `gputwin run` imports this, so it stays light."""
 
+import functools
 import os
 import sys
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 from gputwin import _system
+from gputwin._files import renames
 from gputwin._imports import when_imported
 from gputwin._pytorch.options import MACHINE_VARIABLE, OPTIONS
 from gputwin._system import SetupError
@@ -27,7 +29,15 @@ def child_environment(machine: "Machine") -> dict[str, str]:
     }
     chosen = {name: os.environ.get(name) or value for name, value in defaults.items()}
     paths = {"PYTHONPATH": _put_first(_STARTUP, "PYTHONPATH"), "PATH": _put_first(_tools(), "PATH")}
-    return machine.environment() | chosen | paths
+    return machine.environment() | chosen | paths | {"GPUTWIN_ACTIVE": "1"}  # See gputwin.pth.
+
+
+def other_pythons(records: str) -> list[str]:
+    """Those without gputwin that imported torch, as `sitecustomize` has noted."""
+    if not os.path.exists(path := os.path.join(records, "other-pythons")):
+        return []
+    with open(path, errors="replace") as file:
+        return sorted(set(file.read().splitlines()))
 
 
 def _put_first(folder: str, variable: str) -> str:
@@ -97,7 +107,10 @@ def _watch_imports() -> None:
     when_imported("torch", _install_or_exit)
 
 
+@functools.cache
 def activate_on_import() -> None:
+    """`gputwin.pth` and `sitecustomize` both call this, since Python may pass over either."""
+    renames.patch()
     _watch_imports()
     usual = sys.excepthook
 

@@ -59,6 +59,14 @@ class Wait:
 
 
 @dataclasses.dataclass
+class Discarded:
+    """A dry run's change to a file or a whole folder."""
+
+    path: str
+    change: str
+
+
+@dataclasses.dataclass
 class Report:
     source: str  # The program or the snapshot.
     exit_code: int
@@ -70,6 +78,7 @@ class Report:
     caveats: list[str]
     waits: list[Wait] = dataclasses.field(default_factory=list)
     fit: Fit | None = None
+    discarded: list[Discarded] = dataclasses.field(default_factory=list)
 
     def has_failed(self) -> bool:
         """The program itself, whatever was found in it."""

@@ -37,9 +37,7 @@ class Progress(enum.StrEnum):
     STEPS = enum.auto()  # Of the optimizer that made the most.
     STOPPED_AT = enum.auto()  # gputwin ended the program.
     CRASHED_AT = enum.auto()  # An exception did.
-    REAL_UNTIL = (
-        enum.auto()
-    )  # What it writes later may hold skipped values or a checkpoint.
+    REAL_UNTIL = enum.auto()  # What it writes later may hold skipped values or a checkpoint.
 
 
 class DeviceLedger:

@@ -1,7 +1,15 @@
 """Python imports this at start-up, since `gputwin run` puts its folder on PYTHONPATH."""
 
+import atexit
 import os
 import sys
+
+
+def _note_other_python() -> None:
+    records = os.environ.get("GPUTWIN_RECORDS", "")
+    if "torch" in sys.modules and os.path.isdir(records):
+        with open(os.path.join(records, "other-pythons"), "a") as file:
+            file.write(sys.executable + "\n")
 
 
 def _start() -> None:
@@ -10,7 +18,7 @@ def _start() -> None:
     try:
         from gputwin._pytorch import activation
     except (ImportError, SyntaxError):
-        pass  # Another Python, such as a tool's own. Its torch, if it has one, sees no GPU.
+        atexit.register(_note_other_python)  # Such as a tool's own. Its torch sees no GPU.
     else:
         activation.activate_on_import()
 

@@ -1,0 +1,72 @@
+"""Which of the files that a dry run created are logs and results, and so may stay.
+
+No existing file depends on this. It errs towards discarding: a real run must find nothing that it
+could resume from.
+"""
+
+import os
+import re
+
+from gputwin._files.changes import Change, Kind
+
+_HEAD = 4096
+_POINTER = 512  # Bytes. A file that only names the latest checkpoint is no longer.
+# Plots, TensorBoard's events, compressed profiler traces and PyTorch's memory snapshots.
+_BINARY_RESULT = re.compile(r"\.(png|jpe?g|gif|webp|pdf)$|tfevents|trace\.json\.gz$")
+_MEMORY_SNAPSHOT = re.compile(rb"\x80[\x02-\x05].{0,24}segments", re.S)
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])")
+
+
+_LOG = _words(
+    "log|out|err|stdout|stderr|csv|tsv|svg|html|result|metric|report|score|eval|evaluation|history"
+    "|summary|stat|loss|losse|accuracy|peak|memory|profile|trace|timing|benchmark|output|sample"
+)
+_STATE = _words(
+    "ckpt|checkpoint|state|resume|progress|latest|last|best|done|finished|complete|completed|success"
+    "|step|epoch|iteration|weight|param|parameter|model|optimizer|scheduler|config|tokenizer|token"
+    "|vocab|merge|index|lock|pid|tmp"
+)
+_CHECKPOINT_FOLDER = re.compile(
+    r"(checkpoint|ckpt|chkpt|snapshot|step|epoch|iter|iteration)s?[\W_]*\d|^(latest|last|best)\b"
+)
+
+
+def logs_and_results(changes: list[Change], cwd: str) -> list[Change]:
+    files = [c for c in changes if os.path.isfile(c.copy) and not os.path.islink(c.copy)]
+    heads = {change.path: _head(change.copy) for change in files}
+    saved = {path for path, head in heads.items() if not _is_readable(path, head)}
+    beside_saved = {os.path.dirname(path) for path in saved} - {cwd}
+    names = {part for path in saved for part in path.split(os.sep)}
+
+    def stays(path: str) -> bool:
+        folder, name = os.path.split(path)
+        own_part = os.path.relpath(folder, os.path.commonpath([folder, cwd])).lower()
+        if path in saved or any(map(_CHECKPOINT_FOLDER.search, own_part.split(os.sep))):
+            return False
+        if _LOG.search(name.lower()) or _BINARY_RESULT.search(name.lower()):
+            return True
+        head = heads[path]
+        points_to_saved = (
+            len(head) < _POINTER and os.path.basename(os.fsdecode(head.strip())) in names
+        )
+        is_marker = not head or points_to_saved
+        return not (is_marker or folder in beside_saved or _STATE.search(name.lower()))
+
+    return [change for change in files if change.kind == Kind.CREATED and stays(change.path)]
+
+
+def _head(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(_HEAD)
+    except OSError:
+        return b"\0"
+
+
+def _is_readable(path: str, head: bytes) -> bool:
+    """As `git` and `grep` do, this takes a file with a control byte near its start for binary."""
+    is_text = not re.search(rb"[\0-\x06\x10-\x19]", head)
+    return is_text or bool(_BINARY_RESULT.search(path.lower()) or _MEMORY_SNAPSHOT.match(head))

@@ -1,0 +1,120 @@
+"""A copy-on-write view for where mounts are forbidden: a library that redirects libc's file calls.
+
+`view.h` describes how the changes are kept. Landlock, where the kernel has it, stops the programs
+that go around libc.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from gputwin import _system
+from gputwin._files import landlock
+from gputwin._files.changes import Change, Kind, compare, is_folder, list_folder
+from gputwin._files.mounts import is_within
+from gputwin._system import SetupError
+
+_SOURCES = Path(__file__).parent
+_LIBRARY = "gputwin-preload.so"
+_FLAGS = "-std=gnu11", "-O2", "-fPIC", "-shared", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE"
+_PLACEHOLDER, _UNLISTED = "/.//./.", ".gputwin-unlisted"  # As in view.h.
+
+
+class Preload:
+    def __init__(self, scratch: str, reason: str, writable: list[str]) -> None:
+        """Nothing under `scratch` is copied on write. `reason` is why there is no overlay."""
+        if _LIBRARY in os.environ.get("LD_PRELOAD", ""):
+            raise SetupError("without overlay mounts, one dry run cannot start inside another")
+        if " " in scratch or ":" in scratch:
+            raise SetupError("LD_PRELOAD cannot name a path with a space or a colon: change TMPDIR")
+        self._scratch, self._writable = scratch, writable
+        os.symlink(_compiled(), library := os.path.join(scratch, _LIBRARY))
+        os.symlink(f"{_PLACEHOLDER}/", os.path.join(scratch, "files"))
+        self.environment = {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()}
+        # The last two are for a program that opens /dev/stdout when that is a file.
+        self._rules = landlock.writable_only([scratch, "/dev", "/proc", "/dev/fd/1", "/dev/fd/2"])
+        unguarded = (
+            "Not guarded: programs that bypass it, as static and Go ones do"
+            if self._rules is None
+            else "Programs that bypass it, as static and Go ones do, could not write. Not guarded: "
+            "/dev/shm, and permissions and times that such programs set"
+        )
+        self.caveats = [
+            f"Overlay mounts could not be used ({reason}), so files were guarded by redirecting "
+            f"the C library's calls. {unguarded}"
+        ]
+
+    def enter(self) -> None:
+        if self._rules is not None:
+            landlock.restrict_this_process(self._rules)
+
+    def close(self) -> None:
+        if self._rules is not None:
+            os.close(self._rules)
+            self._rules = None
+
+    def changes(self) -> list[Change]:
+        files, log = os.path.join(self._scratch, "files"), Path(self._scratch, "removed")
+        removed = set(os.fsdecode(log.read_bytes()).split("\0")) if log.exists() else set()
+        return list(self._within(files, "/", removed)) if is_folder(files) else []
+
+    def _within(self, copies: str, folder: str, removed: set[str]) -> Iterator[Change]:
+        names = list_folder(copies)
+        if is_folder(folder):
+            for name in sorted(set(list_folder(folder)) - set(names)):
+                path = os.path.join(folder, name)
+                # Otherwise, somebody else made it while the program ran.
+                if not removed.isdisjoint(map(str, (path, *Path(path).parents))):
+                    yield Change(path, Kind.REMOVED)
+        for name in names:
+            copy, path = os.path.join(copies, name), os.path.join(folder, name)
+            target = os.readlink(copy) if os.path.islink(copy) else ""
+            if name == _UNLISTED or target == _PLACEHOLDER + path:
+                continue
+            if target.startswith(_PLACEHOLDER):  # The program moved a real entry here.
+                if not is_within(path, *self._writable):
+                    yield from (change._replace(copy="") for change in compare(copy, path))
+                    continue
+                os.unlink(copy)
+                _duplicate(target, copy)
+            yield from compare(copy, path)
+            if is_folder(copy):
+                yield from self._within(copy, path, removed)
+
+
+def _duplicate(source: str, target: str) -> None:
+    if is_folder(source):
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _compiled() -> str:
+    digest = hashlib.sha256(repr((_FLAGS, platform.machine(), platform.libc_ver())).encode())
+    for source in sorted(_SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    library = Path(_system.cache_folder(), f"preload-{digest.hexdigest()[:16]}.so")
+    if library.exists():
+        return str(library)
+    found = filter(shutil.which, ("cc", "gcc", "clang"))
+    compiler = shlex.split(os.environ.get("CC", "")) or [next(found, "cc")]
+    draft = library.with_suffix(f".{os.getpid()}.tmp")
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        command = *compiler, *_FLAGS, str(_SOURCES / "calls.c"), "-ldl", "-o", str(draft)
+        subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True
+        )
+        draft.replace(library)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SetupError(
+            "overlay mounts are forbidden here, so a dry run needs a small library to guard your "
+            f"files, and {compiler[0]} could not compile it in {library.parent}: "
+            f"{getattr(error, 'stderr', None) or error}"
+        ) from error
+    return str(library)
