@@ -48,7 +48,23 @@ class _Loader:
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
     """Call `action` now if the module has been imported, and otherwise once it has."""
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec and getattr(spec, "_initializing", False):  # It may be what is importing torch.
+        _when_initialised(name, spec, action)
+    elif name in sys.modules:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def _when_initialised(name: str, spec: ModuleSpec, action: Callable[[], None]) -> None:
+    """importlib clears the spec's `_initializing` when the module has run, or has failed."""
+    usual: Any = type(spec)
+
+    def set_attribute(spec: ModuleSpec, attribute: str, value: object) -> None:
+        usual.__setattr__(spec, attribute, value)
+        if attribute == "_initializing" and not value:
+            spec.__class__ = usual
+            when_imported(name, action)
+
+    spec.__class__ = type(usual.__name__, (usual,), {"__setattr__": set_attribute})

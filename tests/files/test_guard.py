@@ -1,6 +1,7 @@
 """A dry run changes no file that was there before it, and sees its own changes."""
 
 import os
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -34,13 +35,14 @@ WRITES = """
 
     os.mkdir(mine := "mine"); os.chdir(mine); read("../model.pt"); os.chdir("..")
     open("train.log", "a").write("step 2\\n"); read("train.log")
-    with open("vectors.dat", "r+b") as file, mmap.mmap(file.fileno(), 0) as memory: memory[:2] = b"hi"
+    with open("vectors.dat", "r+b") as file: mmap.mmap(file.fileno(), 0)[:2] = b"hi"
     read("vectors.dat")
     with sqlite3.connect("runs.db") as db:
         db.execute("pragma journal_mode=wal"); db.execute("insert into runs values (2)")
     print(sqlite3.connect("runs.db").execute("select * from runs").fetchall())
     libc = ctypes.CDLL(None); libc.fopen.restype = ctypes.c_void_p
-    stream = ctypes.c_void_p(libc.fopen(b"spare/a", b"w")); libc.fputs(b"from C", stream); libc.fclose(stream)
+    stream = ctypes.c_void_p(libc.fopen(b"spare/a", b"w"))
+    libc.fputs(b"from C", stream); libc.fclose(stream)
     read("spare/a")
     open("latest/model.bin", "wb").write(b"through a link"); read("out/checkpoint-4/model.bin")
     with tempfile.NamedTemporaryFile(delete=False, dir=os.path.dirname(os.getcwd())) as draft:
@@ -48,16 +50,19 @@ WRITES = """
     os.replace(draft.name, "model.pt"); read("model.pt")
     fails(os.rename, "old", "out"); fails(os.rmdir, "old"); fails(os.unlink, "old")
     fails(os.mkdir, "old"); fails(open, "spare/b", "x"); fails(open, "absent/x", "w")
-    pathlib.Path("out").rename("out.old"); os.makedirs("out/checkpoint-4"); print(os.listdir("latest"))
+    pathlib.Path("out").rename("out.old"); os.makedirs("out/checkpoint-4")
+    print(os.listdir("latest"))
     read("out.old/checkpoint-4/nested/deep/state.json")
-    os.chdir("out.old/checkpoint-4/nested"); print(os.getcwd().rpartition("/job/")[2]); os.chdir("../../..")
+    os.chdir("out.old/checkpoint-4/nested"); print(os.getcwd().rpartition("/job/")[2])
+    os.chdir("../../..")
     shutil.rmtree("old"); os.mkdir("old"); print(os.listdir("old"))
     os.chmod("spare/b", 0o600); os.utime("spare/b", (1, 1)); os.truncate("spare/b", 0)
     os.fchmod(os.open("hard", os.O_RDONLY), 0o700)
     print([(s.st_mode, s.st_size) for s in map(os.stat, ("spare/b", "hard"))])
     os.link("spare/a", "mine/a"); shutil.copytree("spare", "mine/spare"); read("mine/spare/a")
     with tarfile.open("all.tar", "w") as archive: archive.add("spare"); print(archive.getnames())
-    shell("ln -sfn spare latest && sed -i s/from/by/ latest/a && cp -r out.old copy && rm -r out.old")
+    shell("ln -sfn spare latest && sed -i s/from/by/ latest/a")
+    shell("cp -r out.old copy && rm -r out.old")
     shell("printf '#!/bin/sh\\\\necho ran; echo x >> hard' > go && chmod +x go && ./go", env={})
     with multiprocessing.Manager() as manager: print(manager.list([1])[0])
     print(os.readlink("latest"), os.path.realpath("latest/a").rpartition("/job/")[2])
@@ -80,6 +85,7 @@ def test_every_way_of_writing_works_and_changes_nothing(job):
     done = job.run(WRITES, PYTHONUNBUFFERED=1)
     after = job.files()
     assert {name: after.get(name) for name in before} == before
+    shutil.rmtree(job.folder), lay_out(job)
     real = python(WRITES, cwd=job.folder, env={"PYTHONUNBUFFERED": 1})
     assert done.stdout == real.stdout and real.returncode == 0
 
@@ -196,10 +202,9 @@ def test_a_full_temporary_folder_is_named(before_the_run, tmp_path):
     if subprocess.run(["unshare", "-Urm", "true"]).returncode:
         pytest.skip("this machine forbids user namespaces")
     fill = 'cat /dev/zero > "$TMPDIR/filler" 2> /dev/null'
-    run = '"$0" -m gputwin run bash -c "$1; $0 -c \\"from gputwin import cuda; cuda.init(); cuda.ByteStorage(1)\\""'
-    line = f'mount -t tmpfs -o size=4m none "$TMPDIR"; {fill if before_the_run else "true"}; {run}'
-    done = call(
-        "unshare", "-Urm", "bash", "-c", line, sys.executable, fill, env={"TMPDIR": tmp_path}
-    )
+    program = "$1; $0 -c 'from gputwin import cuda; cuda.ByteStorage(1)'"
+    line = f'mount -t tmpfs -o size=4m none "$TMPDIR"; {fill if before_the_run else "true"}; '
+    line += f'"$0" -m gputwin run bash -c "{program}"'
+    done = call("unshare", "-Urm", "sh", "-c", line, sys.executable, fill, env={"TMPDIR": tmp_path})
     assert done.returncode == (2 if before_the_run else 1)
     assert f"the temporary folder {tmp_path} is full: make room there" in done.stderr

@@ -133,7 +133,8 @@ SAVES = """
     dcp.load(state, checkpoint_id="sharded", no_dist=True), check(state)
     torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), "d.pt"), torch.jit.load("d.pt")
     paths = [os.path.join(folder, name) for folder, _, names in os.walk(".") for name in names]
-    print((resource.getrusage(0).ru_maxrss - before) >> 10, sum(os.stat(p).st_blocks for p in paths) >> 11)
+    print((resource.getrusage(0).ru_maxrss - before) >> 10)
+    print(sum(os.stat(p).st_blocks for p in paths) >> 11)
 """
 
 
