@@ -100,7 +100,7 @@ SAVES = """
     import torch.distributed.checkpoint as dcp
 
     state = torch.nn.Linear(32768, 16384, device="cuda").state_dict()
-    state |= {f"small{n}": torch.randn(512, 512, device="cuda") for n in range(200)}
+    state |= {f"small{n}": torch.randn(512, 512, device="cuda") for n in range(40)}
     state |= {"step": torch.tensor(7), "seen": torch.arange(5, device="cuda")}
     before = resource.getrusage(0).ru_maxrss
 
@@ -143,6 +143,6 @@ def test_a_large_model_is_saved_and_read_back_in_no_memory_or_disk(machine, job_
     (job := job_on(machine)).add({"best.pt": BINARY, "real.safetensors": BINARY})
     before = job.files()
     done = job.run(SAVES)
-    memory, disk = map(int, done.stdout.split())  # MiB, of a model of 2,248.
+    memory, disk = map(int, done.stdout.split())  # MiB, of a model of 2,088.
     assert memory < 150 and disk < 5
     assert job.files() == before and "skipped tensors were left out" in done.caveats

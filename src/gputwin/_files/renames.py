@@ -1,4 +1,4 @@
-"""Renames and hard links that work on the real files, but that overlay mounts refuse.
+"""Renames and hard links that work on the real files, but would fail in a dry run's view of them.
 
 An overlay without privileges cannot rename a folder of its lower layer, and one file system may be
 covered by several overlays. The kernel then asks for a copy, as `mv` makes one; Python does not.
@@ -7,17 +7,37 @@ covered by several overlays. The kernel then asks for a copy, as `mv` makes one;
 import errno
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from gputwin._imports import when_imported
+
 MOUNTS_VARIABLE = "GPUTWIN_REAL_MOUNTS"  # The mount points outside the overlay, as a JSON list.
+
+PRELOAD_LIBRARY = "gputwin-preload.so"
 
 
 def patch() -> None:
+    if PRELOAD_LIBRARY in os.environ.get("LD_PRELOAD", ""):
+        when_imported("safetensors", _patch_safetensors)
     if MOUNTS_VARIABLE in os.environ:
         move = functools.partial(_move, os.replace)
         for name, by_copy in ("rename", move), ("replace", move), ("link", _link):
             setattr(os, name, _Fallback(getattr(os, name), by_copy, os.environ[MOUNTS_VARIABLE]))
+
+
+def _patch_safetensors() -> None:
+    """It renames its draft without libc, so it is told where the preloaded library keeps a file."""
+    module: Any = sys.modules["safetensors"]
+    serialize = module.serialize_file
+
+    def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        with open(filename, "wb") as file:
+            stored = os.readlink(f"/proc/self/fd/{file.fileno()}")
+        return serialize(tensor_dict, stored, *args, **kwargs)
+
+    module.serialize_file = serialize_file
 
 
 class _Fallback:

@@ -17,10 +17,10 @@ from gputwin import _system
 from gputwin._files import landlock
 from gputwin._files.changes import Change, Kind, compare, is_folder, list_folder
 from gputwin._files.mounts import is_within
+from gputwin._files.renames import PRELOAD_LIBRARY
 from gputwin._system import SetupError
 
 _SOURCES = Path(__file__).parent
-_LIBRARY = "gputwin-preload.so"
 _FLAGS = "-std=gnu11", "-O2", "-fPIC", "-shared", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE"
 _PLACEHOLDER, _UNLISTED = "/.//./.", ".gputwin-unlisted"  # As in view.h.
 
@@ -28,12 +28,12 @@ _PLACEHOLDER, _UNLISTED = "/.//./.", ".gputwin-unlisted"  # As in view.h.
 class Preload:
     def __init__(self, scratch: str, reason: str, writable: list[str]) -> None:
         """Nothing under `scratch` is copied on write. `reason` is why there is no overlay."""
-        if _LIBRARY in os.environ.get("LD_PRELOAD", ""):
+        if PRELOAD_LIBRARY in os.environ.get("LD_PRELOAD", ""):
             raise SetupError("without overlay mounts, one dry run cannot start inside another")
         if " " in scratch or ":" in scratch:
             raise SetupError("LD_PRELOAD cannot name a path with a space or a colon: change TMPDIR")
         self._scratch, self._writable = scratch, writable
-        os.symlink(_compiled(), library := os.path.join(scratch, _LIBRARY))
+        os.symlink(_compiled(), library := os.path.join(scratch, PRELOAD_LIBRARY))
         os.symlink(f"{_PLACEHOLDER}/", os.path.join(scratch, "files"))
         self.environment = {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()}
         # The last two are for a program that opens /dev/stdout when that is a file.

@@ -44,7 +44,8 @@ def _exits(loop: _Loop) -> Iterator[list[ast.expr]]:
             isinstance(statement, ast.Break) and not nested
         )
         if leaves and conditions:
-            yield from ([*conditions[:-1], part] for part in _operands(conditions[-1], ast.Or))
+            for way in _operands(conditions[-1], ast.Or):
+                yield [*conditions[:-1], *_operands(way, ast.And)]
 
 
 def _operands(test: ast.expr, operator: type[ast.boolop]) -> list[ast.expr]:
@@ -68,6 +69,10 @@ class _Flow:
     def __init__(self, loop: _Loop, reads: set[int]) -> None:
         self._reads = reads
         self._variables: set[str] = set()
+        self._counters = {ast.unparse(loop.target)} if isinstance(loop, ast.For) else set()
+        for node in ast.walk(loop):
+            if isinstance(node, ast.AugAssign) and isinstance(node.value, ast.Constant):
+                self._counters.add(ast.unparse(node.target))
         known = -1
         while known < len(self._variables):
             known = len(self._variables)
@@ -75,7 +80,13 @@ class _Flow:
                 self._follow(statement, conditions)
 
     def reaches(self, node: ast.expr) -> bool:
-        return _spans(node, self._reads) or not self._variables.isdisjoint(_variables(node))
+        # A line that reads may also test a limit, as in `while error.item() > 0 and i < 100`.
+        is_limit = isinstance(node, ast.Compare) and any(
+            ast.unparse(side) in self._counters or ast.unparse(side).startswith("len(")
+            for side in (node.left, *node.comparators)
+        )
+        reads = _spans(node, self._reads) and not is_limit
+        return reads or not self._variables.isdisjoint(_variables(node))
 
     def _follow(self, statement: ast.AST, conditions: list[ast.expr]) -> None:
         match statement:
