@@ -71,7 +71,8 @@ def test_a_stop_names_its_line_and_what_the_figure_may_lack(tmp_path):
 
 
 def test_a_stop_on_a_larger_card_is_told_when_the_chosen_one_ran_out_before(tmp_path):
-    _, report, caveats = fitted(tmp_path, "take(20)\nwhile True: first.step()", cards="t4,V100")
+    code = "take(20)\nwhile True: first.step()"
+    _, report, caveats = fitted(tmp_path, code, "--gpu", "t4", cards="V100")
     verdicts = [(card["id"], card["fits"]) for card in report["fit"]["cards"]]
     assert verdicts == [("t4", False), ("v100-32gb", True)]
     assert "With enough memory: Stopped the program at program.py:7" in caveats

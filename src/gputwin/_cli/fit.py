@@ -36,7 +36,7 @@ def describe(parser: Parser) -> None:
     parser.add_argument(
         "--cards",
         metavar="ID,...",
-        help="judge only these cards; the first is the chosen one, unless --gpu names another",
+        help="judge only these cards; the largest is the chosen one, unless --gpu names another",
     )
     parser.set_defaults(dry=True, trace=None)
     parser.epilog = "Exits 1 if the program does not fit the card that --gpu chooses."
@@ -47,7 +47,7 @@ def execute(options: argparse.Namespace) -> int:
 
     listed = _listed_cards(options.cards)
     if listed and options.gpu is None and not os.environ.get("GPUTWIN_GPU"):
-        options.gpu = listed[0].id
+        options.gpu = max(listed, key=lambda card: card.memory).id
     machine, paths = machine_of(options), outputs.checked_paths(options, options.program)
     trial.check_program(options)
     search = _search(options)
