@@ -20,6 +20,8 @@ GOES = {
     "weights": BINARY,
     "state.json": b'{"step": 8}',
     "config.json": b"{}",
+    "best_loss.txt": b"1.0",
+    "text.pkl": b"(dp0\n.",
     ".finished": b"",
     "current": b"global_step8\n",
     "global_step8/shard": BINARY,

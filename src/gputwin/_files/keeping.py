@@ -24,11 +24,12 @@ _LOG = _words(
     "log|out|err|stdout|stderr|csv|tsv|svg|html|result|metric|report|score|eval|evaluation|history"
     "|summary|stat|loss|losse|accuracy|peak|memory|profile|trace|timing|benchmark|output|sample"
 )
-_STATE = _words(
-    "ckpt|checkpoint|state|resume|progress|latest|last|best|done|finished|complete|completed|success"
-    "|step|epoch|iteration|weight|param|parameter|model|optimizer|scheduler|config|tokenizer|token"
-    "|vocab|merge|index|lock|pid|tmp"
+_STATE = _words("ckpt|checkpoint|state|resume|progress|latest|last|best|done")
+_MAYBE_STATE = _words(
+    "finished|complete|completed|success|step|epoch|iteration|weight|param|parameter|model"
+    "|optimizer|scheduler|config|tokenizer|token|vocab|merge|index|lock|pid|tmp"
 )
+_SAVED_DATA = re.compile(r"\.(pth?|ckpt|bin|safetensors|pkl|np[yz])$|^/dev/shm/")
 _CHECKPOINT_FOLDER = re.compile(
     r"(checkpoint|ckpt|chkpt|snapshot|step|epoch|iter|iteration)s?[\W_]*\d|^(latest|last|best)\b"
 )
@@ -42,18 +43,20 @@ def logs_and_results(changes: list[Change], cwd: str) -> list[Change]:
     names = {part for path in saved for part in path.split(os.sep)}
 
     def stays(path: str) -> bool:
-        folder, name = os.path.split(path)
+        folder, name = os.path.dirname(path), os.path.basename(path).lower()
         own_part = os.path.relpath(folder, os.path.commonpath([folder, cwd])).lower()
         if path in saved or any(map(_CHECKPOINT_FOLDER.search, own_part.split(os.sep))):
             return False
-        if _LOG.search(name.lower()) or _BINARY_RESULT.search(name.lower()):
+        if name.endswith((".log", ".out", ".err")) or _BINARY_RESULT.search(name):
             return True
+        if _STATE.search(name) or _LOG.search(name):
+            return not _STATE.search(name)  # A real run would try to beat a `best_loss.txt`.
         head = heads[path]
         points_to_saved = (
             len(head) < _POINTER and os.path.basename(os.fsdecode(head.strip())) in names
         )
         is_marker = not head or points_to_saved
-        return not (is_marker or folder in beside_saved or _STATE.search(name.lower()))
+        return not (is_marker or folder in beside_saved or _MAYBE_STATE.search(name))
 
     return [change for change in files if change.kind == Kind.CREATED and stays(change.path)]
 
@@ -68,5 +71,5 @@ def _head(path: str) -> bytes:
 
 def _is_readable(path: str, head: bytes) -> bool:
     """As `git` and `grep` do, this takes a file with a control byte near its start for binary."""
-    is_text = not re.search(rb"[\0-\x06\x10-\x19]", head)
+    is_text = not (re.search(rb"[\0-\x06\x10-\x19]", head) or _SAVED_DATA.search(path))
     return is_text or bool(_BINARY_RESULT.search(path.lower()) or _MEMORY_SNAPSHOT.match(head))
