@@ -113,7 +113,6 @@ def caller_of_backward() -> FrameType | None:
     finally:
         if collecting:
             gc.enable()
-    for frame in frames.values():
-        if frame.f_code.co_name == "_engine_run_backward":
-            return frame
-    return None
+    waiting = [f for f in frames.values() if f.f_code.co_name == "_engine_run_backward"]
+    frames.clear()  # Uncompiled, it holds this frame, and the cycle would keep all callers' locals.
+    return waiting[0] if waiting else None
