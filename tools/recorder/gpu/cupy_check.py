@@ -19,4 +19,4 @@ for share in cupy.asarray, cupy.from_dlpack:
     array = share(storage)
     square(array, array)
     assert array.data.ptr == storage.data_ptr() and storage.tolist() == [1, 4, 9]
-print('"passed"')
+print("passed")

@@ -1,0 +1,1 @@
+"""Programs for those who work on gputwin. None is installed with it."""

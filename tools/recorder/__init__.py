@@ -1,0 +1,1 @@
+"""Records what PyTorch's CUDA build does, on a stand-in driver or on a real GPU."""

@@ -1,0 +1,1 @@
+"""The oracle: PyTorch's CUDA wheel on a stand-in driver, which needs no GPU."""

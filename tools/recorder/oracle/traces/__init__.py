@@ -1,0 +1,1 @@
+"""Random sequences of allocator calls, with what PyTorch's allocator made of them."""
