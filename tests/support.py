@@ -1,5 +1,6 @@
 """Starting processes that know nothing of the test process's own virtual GPUs."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -53,9 +54,28 @@ def reported(folder, code, *flags, **options):
     return done, json.loads(report.read_text())
 
 
-def fact(name):
-    text = (DATA / "facts" / name).read_text()
-    return json.loads(text) if name.endswith(".json") else text
+def recorded(name, release=None):
+    """A file of `DATA`, as a release of torch such as "2.10" gives it. The default is 2.14."""
+    value, changes = _read(DATA / name), DATA / f"releases/{release}/{name}"
+    return _patched(value, _read(changes)) if changes.exists() else value
+
+
+def fact(name, release=None):
+    return recorded(f"facts/{name}", release)
+
+
+def _read(path):
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return data.decode() if path.suffix == ".txt" else json.loads(data)
+
+
+def _patched(value, changes):
+    if isinstance(changes, dict) and isinstance(value, list):
+        return [changes.get(str(index), item) for index, item in enumerate(value)]
+    if isinstance(changes, dict) and isinstance(value, dict):
+        merged = value | {key: _patched(value.get(key), each) for key, each in changes.items()}
+        return {key: each for key, each in merged.items() if changes.get(key, key) is not None}
+    return changes
 
 
 def assert_books_balance(segments, stats):
