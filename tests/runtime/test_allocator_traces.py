@@ -1,16 +1,17 @@
 """The allocator against recordings of PyTorch's own (see tests/data/README.md)."""
 
-import gzip
-import json
-from pathlib import Path
-
 import pytest
+from behaviours import BEHAVIOURS
+from support import DATA, recorded
 
+from gputwin._drivers.virtual.memory import DeviceMemory
 from gputwin._runtime.graphs import Graph, new_pool_id
 from gputwin.cuda import OutOfMemoryError
 from gputwin.cuda.memory import _flatten
 
-TRACES = sorted((Path(__file__).parents[1] / "data/traces").glob("*.json.gz"))
+TRACES = sorted(path.name.split(".")[0] for path in (DATA / "traces").glob("*.json.gz"))
+# Only the short traces were recorded with every release.
+CASES = [(name, r) for name in TRACES for r in (BEHAVIOURS if "_short_" in name else ["2.14"])]
 FOREVER = 10**13
 
 
@@ -90,10 +91,33 @@ def outline(segment, stream):
     )
 
 
-@pytest.mark.parametrize("path", TRACES, ids=lambda path: path.name.split(".")[0])
-def test_every_placement_statistic_and_message_is_pytorchs(path, make_current):
-    trace = json.loads(gzip.decompress(path.read_bytes()))
-    session = make_current(trace["capacity"], conf=trace["conf"]).session()
+def hand_out_descending_addresses(monkeypatch):
+    reserve, lowest = DeviceMemory.reserve, {}
+
+    def reserve_below(memory, size):
+        memory._cursor = lowest[memory] = lowest.get(memory, memory.addresses.stop) - size
+        return reserve(memory, size)
+
+    monkeypatch.setattr(DeviceMemory, "reserve", reserve_below)
+
+
+def comparable(stats, behaviour):
+    """PyTorch carries out deferred frees in the order of a hash table, and these sums show it."""
+    if not behaviour.pools_act_as_captures:
+        return stats
+    return {k: v for k, v in stats.items() if "inactive_split" not in k or k.endswith("current")}
+
+
+@pytest.mark.parametrize(("name", "release"), CASES)
+def test_every_placement_statistic_and_message_is_pytorchs(
+    name, release, make_current, monkeypatch
+):
+    trace, behaviour = recorded(f"traces/{name}.json.gz", release), BEHAVIOURS[release]
+    if trace.get("descending"):
+        hand_out_descending_addresses(monkeypatch)
+    runtime = make_current(trace["capacity"], conf=trace["conf"])
+    runtime.use_allocator_behaviour(behaviour)
+    session = runtime.session()
     player, bases = Player(session, trace["side_streams"]), {}
     complete = trace["checkpoints"] | {str(len(trace["ops"]) - 1): trace["final_stats"]}
     steps = zip(trace["ops"], trace["results"], trace["after"], strict=True)
@@ -109,7 +133,8 @@ def test_every_placement_statistic_and_message_is_pytorchs(path, make_current):
         stats = session.allocator.stats(0)
         assert [stats[name]["all"]["current"] for name in trace["columns"]] == after, (index, op)
         if str(index) in complete:
-            assert dict(_flatten(stats)) == complete[str(index)], (index, op)
+            ours, theirs = dict(_flatten(stats)), complete[str(index)]
+            assert comparable(ours, behaviour) == comparable(theirs, behaviour), (index, op)
 
     numbers = {stream.handle: number for number, stream in enumerate(player.streams)}
     ours = [outline(s, numbers[s["stream"]]) for s in session.allocator.segments()]

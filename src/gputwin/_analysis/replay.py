@@ -9,6 +9,7 @@ from gputwin._analysis.trace import parse_settings
 from gputwin._drivers.protocol import DeviceProperties, Driver, DriverError, Status
 from gputwin._drivers.virtual.machine import Machine
 from gputwin._runtime.allocator import events
+from gputwin._runtime.allocator.behaviour import Behaviour, TieBreak
 from gputwin._runtime.allocator.blocks import Block, FreeList, Pool
 from gputwin._runtime.allocator.device import DeviceAllocator, Route
 from gputwin._runtime.allocator.gate import GATE
@@ -99,13 +100,19 @@ class _AddressDriver:
 
 
 class _Replayer:
-    def __init__(self, playback: Playback, settings: str, capacity: int) -> None:
+    def __init__(
+        self,
+        playback: Playback,
+        settings: str,
+        capacity: int,
+        tie_break: TieBreak = TieBreak.OLDER_SEGMENT,
+    ) -> None:
         self.rows, self.start = playback.trace.rows, playback.trace.start
         self.driver = _AddressDriver(capacity, playback.trace.most_steps)
         driver = cast(Driver, self.driver)
-        self.allocator = DeviceAllocator(
-            driver, 0, parse_settings(settings), {}, DeviceLedger(), History()
-        )
+        parsed = parse_settings(settings)
+        parsed.behaviour = Behaviour(tie_break=tie_break)
+        self.allocator = DeviceAllocator(driver, 0, parsed, {}, DeviceLedger(), History())
         self.blocks: dict[int, Block] = {}  # By their recorded address.
         self.lives = iter(playback.lives)
 
@@ -136,11 +143,10 @@ class _Replayer:
             self.allocator.free(block)
 
 
-def reproduce(playback: Playback, by_age: bool, advance: Advance) -> int:
+def reproduce(playback: Playback, tie_break: TieBreak, advance: Advance) -> int:
     """How many recorded allocations land on their recorded address, from the recorded start."""
-    replayer, same = _Replayer(playback, playback.trace.settings, BOUNDLESS), 0
+    replayer, same = _Replayer(playback, playback.trace.settings, BOUNDLESS, tie_break), 0
     allocator = replayer.allocator
-    allocator.segments.ranked_by_age = by_age
     allocator.set_fraction(1.0)
     with GATE:
         _restore(replayer, playback)

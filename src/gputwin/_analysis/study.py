@@ -8,6 +8,7 @@ from gputwin._analysis.explanation import Explainer, Line, Moment
 from gputwin._analysis.playback import Playback
 from gputwin._analysis.replay import Advance, Outcome
 from gputwin._analysis.trace import parse_settings
+from gputwin._runtime.allocator.behaviour import TieBreak
 
 MOST_FAILURES = 20
 _DEVICE_SETTINGS = (
@@ -91,9 +92,11 @@ def failures(explainer: Explainer, outcomes: Sequence[Outcome] | None = None) ->
 def summarize(playback: Playback, outcomes: Iterable[Outcome], advance: Advance) -> Replay:
     trace = playback.trace
     placements = sum(life.born >= trace.start for life in playback.lives)
-    reproduced = replay.reproduce(playback, False, advance)
-    if reproduced < placements:  # It may be from a torch that breaks ties by age.
-        reproduced = max(reproduced, replay.reproduce(playback, True, advance))
+    reproduced = 0
+    for tie_break in TieBreak:  # A recording does not say which release of torch made it.
+        reproduced = max(reproduced, replay.reproduce(playback, tie_break, advance))
+        if reproduced == placements:
+            break
     trials = [_trial(playback, outcome) for outcome in outcomes]
     best = min(
         (trial for trial in trials if trial.fits or trial.gets_past),

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from gputwin._runtime.allocator import events
+from gputwin._runtime.allocator.behaviour import Behaviour
 from gputwin._runtime.allocator.events import Row
 from gputwin._runtime.allocator.settings import Settings
 from gputwin._runtime.allocator.stacks import Frame
@@ -26,7 +27,7 @@ class Trace:
 
 def parse_settings(text: str) -> Settings:
     """Raises ValueError with PyTorch's complaint."""
-    settings = Settings()
+    settings = Settings(Behaviour(missing_settings=frozenset()))  # It may be of any release.
     try:
         settings.update(text, "CUDA")
     except RuntimeError as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gputwin._drivers.protocol import CaptureMode
 from gputwin._runtime.allocator.blocks import PoolId
+from gputwin._runtime.graph_rng import RngTensors
 from gputwin._runtime.runtime import RUNTIME, Session
 from gputwin._runtime.streams import Capture, Stream
 from gputwin._runtime.tracing import now
@@ -20,8 +21,10 @@ def new_pool_id() -> PoolId:
 class Graph:
     """The checks and their texts are those of PyTorch's `CUDAGraph`."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_rng_states: int = 8) -> None:
         self.capture: Capture | None = None
+        self._num_rng_states = num_rng_states
+        self._rng: RngTensors | None = None
         self.handle = 0
         self._stream: Stream | None = None
         self._pool: PoolId | None = None  # While it counts as a user of that.
@@ -51,6 +54,8 @@ class Graph:
             )
         pool = _checked(pool) or (next(RUNTIME.graph_numbers), 0)
         device, ids = stream.device, []
+        rng = RngTensors(session.allocator, device)
+        rng.before_begin(stream.handle, session.shared_rng_tensors, self._num_rng_states)
         session.allocator.begin_capture(
             device, pool, lambda to: driver.capture_id(device, to) in ids
         )
@@ -63,7 +68,9 @@ class Graph:
         ids.append(driver.capture_id(device, stream.handle))
         self.reset()
         self._session, self._stream, self._pool, self.capture = session, stream, pool, Capture()
+        self._rng, self.capture.on_random_draw = rng, rng.note_draw
         self.capture.join(stream)
+        rng.after_begin()
 
     def end(self) -> None:
         session = RUNTIME.session()
@@ -103,6 +110,8 @@ class Graph:
         finally:
             handle, self.handle = self.handle, 0
             self._stream = self._pool = self.capture = None
+            if self._rng:
+                self._rng.reset()
             if handle:
                 session.driver.graph_destroy(stream.device, handle)
             session.allocator.release_pool(stream.device, pool)
@@ -117,6 +126,8 @@ class Graph:
             if capture.streams:
                 capture.close()
                 session.allocator.end_capture(stream.device, pool)
+                if self._rng:
+                    self._rng.end_capture()
         return empty
 
 

@@ -8,10 +8,12 @@ from collections.abc import Callable
 
 from gputwin._drivers import choice
 from gputwin._drivers.protocol import DeviceProperties, Driver, DriverError, Status
+from gputwin._runtime.allocator.behaviour import DEFAULT_BEHAVIOUR, Behaviour
 from gputwin._runtime.allocator.caching import CachingAllocator
 from gputwin._runtime.allocator.settings import Settings
 from gputwin._runtime.errors import DeferredCudaCallError
 from gputwin._runtime.generators import Generator
+from gputwin._runtime.graph_rng import SharedPairs
 from gputwin._runtime.leaks import Leaks
 from gputwin._runtime.monitor import Monitor
 from gputwin._runtime.profiler import Profiler
@@ -38,6 +40,7 @@ class Session:
         if not self.device_count:
             raise RuntimeError("No CUDA GPUs are available")
         self.allocator = CachingAllocator(self.driver, runtime.settings, self._open_ledger)
+        self.shared_rng_tensors = SharedPairs()
         virtual = self.driver.name == "virtual"
         reporter = Reporter(lambda: runtime.record, self.allocator.history.stacks)
         self.monitor = Monitor(self.allocator, reporter, virtual)
@@ -138,6 +141,7 @@ class Runtime:
         self._ready = False
         self._record: Record | None = None
         self._settings: Settings | None = None
+        self._behaviour = DEFAULT_BEHAVIOUR
         self._lock = threading.RLock()
         self._deferred: dict[object, tuple[Callable[[], object], str]] = {}
 
@@ -177,10 +181,23 @@ class Runtime:
     def settings(self) -> Settings:
         """The allocator's. The environment is read at first use, so a program may still set it."""
         if self._settings is None:
-            settings = Settings()
+            settings = Settings(self._behaviour)
             settings.read_environment()
             self._settings = self._noted(settings)
         return self._settings
+
+    def use_allocator_behaviour(self, behaviour: Behaviour) -> None:
+        """Imitate another release of PyTorch. Once the runtime has started, it is too late."""
+        with self._lock:
+            if self._session is None:
+                self._behaviour = behaviour
+                if self._settings is not None:
+                    self._settings.behaviour = behaviour
+            elif behaviour != self._behaviour:
+                self.record.caveat(
+                    "gputwin.cuda was used before torch was imported, so the allocator behaves as "
+                    "in torch 2.14, and not as in the installed release"
+                )
 
     def configure_allocator(self, text: str) -> None:
         self.settings.update(text)

@@ -27,6 +27,7 @@ class Capture:
         self.recording = Recording()
         self.kept: dict[object, object] = {}  # What must live as long as the graph.
         self.before_replay: list[Callable[[], object]] = []
+        self.on_random_draw: Callable[[], None] = lambda: None  # For each random kernel to call.
         self.batch: Callable[[], object] | None = None  # The last kernel, if it can take more.
 
     def join(self, stream: "Stream") -> None:

@@ -44,7 +44,7 @@ class SizeClass:
 
 
 class FreeList:
-    """Free blocks by size, then by their segment's age, then by address.
+    """Free blocks by size, then by rank, then by address.
 
     They are kept in short rows, so that a change costs the same however many there are. Only a
     sole row is ever empty.
@@ -63,11 +63,11 @@ class FreeList:
         return self._first_from(size, -1, 0)
 
     def after(self, block: "Block") -> "Block | None":
-        return self._first_from(block.size, block.segment.rank, block.address + 1)
+        return self._first_from(block.size, block.rank, block.address + 1)
 
     def add(self, block: "Block") -> None:
         block.cached_at = self.owner.searches
-        size, rank, address = block.size, block.segment.rank, block.address
+        size, rank, address = block.size, block.rank, block.address
         number = self._row_for(size, rank, address)
         row = self._rows[number]
         row.insert(_position(row, size, rank, address), block)
@@ -76,7 +76,7 @@ class FreeList:
             self._rows.insert(number + 1, row[_ROW:])
 
     def remove(self, block: "Block") -> None:
-        size, rank, address = block.size, block.segment.rank, block.address
+        size, rank, address = block.size, block.rank, block.address
         number = self._row_for(size, rank, address)
         row = self._rows[number]
         row.pop(_position(row, size, rank, address))
@@ -114,13 +114,12 @@ def _position(row: list["Block"], size: int, rank: int, address: int) -> int:
 class Segment:
     """What one driver call gave: memory, or for an expandable segment, addresses."""
 
-    def __init__(self, home: FreeList, device: int, address: int, size: int, rank: int) -> None:
+    def __init__(self, home: FreeList, device: int, address: int, size: int) -> None:
         self.home = home
         self.small = home.owner.small
         self.device = device
         self.address = address
         self.size = size
-        self.rank = rank  # Of two equal blocks, the one with the lower rank is used.
         self.page_size = 0  # Not 0 in an expandable segment.
         self.first: Block | None = None
         self.holes: list[Block] = []  # Its unmapped blocks, in order.
@@ -139,10 +138,11 @@ class Segment:
 
 
 class Block:
-    def __init__(self, segment: Segment, address: int, size: int) -> None:
+    def __init__(self, segment: Segment, address: int, size: int, rank: int) -> None:
         self.segment = segment
         self.address = address
         self.size = size
+        self.rank = rank  # Of two free blocks of one size, the one with the lower rank is used.
         self.requested = 0
         self.allocated = False  # The program holds it.
         self.active = False  # The program holds it, or another stream may still use it.
@@ -158,7 +158,7 @@ class Block:
     def sorts_before(self, size: int, rank: int, address: int) -> bool:
         if self.size != size:
             return self.size < size
-        return self.segment.rank < rank if self.segment.rank != rank else self.address < address
+        return self.rank < rank if self.rank != rank else self.address < address
 
     def is_split(self) -> bool:
         return self.prev is not None or self.next is not None
@@ -168,7 +168,7 @@ class Block:
 
     def split(self, size: int) -> "Block":
         """Keep the first `size` bytes, and return the rest as a new block."""
-        rest = Block(self.segment, self.address + size, self.size - size)
+        rest = Block(self.segment, self.address + size, self.size - size, self.rank)
         rest.mapped = self.mapped
         rest.prev, rest.next = self, self.next
         if self.next is not None:
@@ -192,5 +192,6 @@ class Block:
         if before is not None and before.is_free():
             home.remove(before)
             before.absorb(self)
+            before.rank = self.rank
             return before
         return self

@@ -9,13 +9,14 @@ from typing import Any, Final, TypeVar
 
 from gputwin._drivers.protocol import Driver
 from gputwin._runtime.allocator import snapshot
+from gputwin._runtime.allocator.behaviour import without_missing_keys
 from gputwin._runtime.allocator.blocks import Block, PoolId
 from gputwin._runtime.allocator.device import DeviceAllocator, Route
 from gputwin._runtime.allocator.fences import StreamIds
 from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.allocator.history import History
 from gputwin._runtime.allocator.pinned import HostBlock, PinnedAllocator
-from gputwin._runtime.allocator.settings import Settings
+from gputwin._runtime.allocator.settings import Settings, shown
 from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._runtime.record import DeviceLedger
 
@@ -114,8 +115,9 @@ class CachingAllocator:
         self._guarded(self._empty_cache)
 
     def stats(self, device: int) -> dict[str, Any]:
-        shown = self.settings.shown_max_split_size()
-        return self._guarded(lambda: self._device(device).stats.as_dict(shown))
+        limit = shown(self.settings.max_split_size)
+        stats = self._guarded(lambda: self._device(device).stats.as_dict(limit))
+        return without_missing_keys(stats, self.settings.behaviour)
 
     def reset_peaks(self, device: int) -> None:
         self._guarded(lambda: self._device(device).stats.reset_peaks())
@@ -285,11 +287,10 @@ class CachingAllocator:
     def _record_stream(self, address: int, device: int, stream: int) -> None:
         block, user = self._live.get(address), (device, stream)
         if block is not None:
-            users = block.streams or []
-            if user != (block.segment.device, block.segment.home.stream) and user not in users:
-                block.streams = [*users, user]
-                if self._device(block.segment.device).captures:
-                    block.captured_streams = [*(block.captured_streams or []), user]
+            if user != (block.segment.device, block.segment.home.stream):
+                block.streams = _including(block.streams, user)
+                if self._device(block.segment.device).may_not_wait():
+                    block.captured_streams = _including(block.captured_streams, user)
         elif host_block := self._pinned.block_at(address):
             host_block.streams.add(user)
 
@@ -306,7 +307,9 @@ class CachingAllocator:
             for allocator in self._devices
             if allocator is not None
             for _, segment in sorted(allocator.segments.by_address.items())
-            for entry in snapshot.describe(segment, self.history.block_stacks)
+            for entry in snapshot.describe(
+                segment, self.history.block_stacks, self.settings.behaviour
+            )
         ]
 
     def _snapshot(self) -> dict[str, Any]:
@@ -359,3 +362,9 @@ class CachingAllocator:
         if empty:
             pool.use_on_oom = False
             allocator.empty_pool(pool)
+
+
+def _including(users: list[tuple[int, int]] | None, user: tuple[int, int]) -> list[tuple[int, int]]:
+    if users is None:
+        return [user]
+    return users if user in users else [*users, user]

@@ -1,4 +1,4 @@
-"""The caching policy of one device, as in torch 2.14. Callers hold the gate."""
+"""The caching policy of one device. Callers hold the gate."""
 
 from collections.abc import Callable
 
@@ -53,9 +53,15 @@ class DeviceAllocator:
     def set_fraction(self, fraction: float) -> None:
         self.limit = int(fraction * self.segments.capacity) if fraction < 1 else -1
 
+    def may_not_wait(self) -> bool:
+        """Whether events may be neither recorded nor polled, and the cache must be kept."""
+        if self.settings.behaviour.pools_act_as_captures:
+            return bool(self.routes)
+        return self.captures > 0
+
     def allocate(self, request: int, stream: int, site: int = 0) -> Block:
         self.begin_call(site)
-        if (self._fences.count or self._held) and not self.captures:
+        if (self._fences.count or self._held) and not self.may_not_wait():
             GATE.hold_signals()
             self._fence_held()
             self._fences.poll(self._pass_fence)
@@ -92,7 +98,7 @@ class DeviceAllocator:
 
     def free(self, block: Block) -> None:
         """If a driver call fails, the block stays allocated, and freeing it again goes on."""
-        if block.streams and self.captures:
+        if block.streams and self.may_not_wait():
             block.events += 1
             self._held.append(block)
         elif block.streams:
@@ -107,8 +113,9 @@ class DeviceAllocator:
     def empty_cache(self) -> None:
         if self.captures:  # Giving memory back would wait for the device.
             return
-        self._wait_for(None)
-        reclaim.release_pool(self.segments, self.default_pool)
+        if not self.may_not_wait():
+            self._wait_for(None)
+            reclaim.release_pool(self.segments, self.default_pool)
         for pool in list(self.pools.values()):
             self._release_if_unused(pool)
         self._ledger.note_reserved(self.stats.reserved_bytes.all.current)
@@ -164,14 +171,18 @@ class DeviceAllocator:
             stats.counts["num_oom_rejections"] += 1
             self._note_failure(home, size)
             raise oom.rejection(request)
-        block = self._ask_driver(home, size) or self._borrow(home, size)
+        block = self._ask_driver(home, size)
+        if block is None and not settings.behaviour.borrows_last:
+            block = self._borrow(home, size)
         if block is None and settings.max_split_size != UNLIMITED and not self.captures:  # noqa: SIM102
             if reclaim.release_oversize(segments, home, size, settings.max_split_size):
                 block = self._ask_driver(home, size)
-        if block is None and not self.captures:
+        if block is None and not self.may_not_wait():
             self.empty_cache()
             stats.counts["num_alloc_retries"] += 1
             block = self._ask_driver(home, size)
+        if block is None and settings.behaviour.borrows_last:
+            block = self._borrow(home, size)
         if block is None:
             stats.counts["num_ooms"] += 1
             self._note_failure(home, size)
@@ -226,6 +237,8 @@ class DeviceAllocator:
                 stats.inactive_split.add(small, 1)
         if splits:
             segment.home.add(block.split(size))
+            if self.segments.ranks_blocks:
+                block.rank = self.segments.new_rank()
         block.allocated = block.active = True
         block.requested = request
         self._count_allocated(block, 1)

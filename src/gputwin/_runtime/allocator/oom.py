@@ -7,13 +7,6 @@ from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._system import SetupError
 from gputwin._units import format_size
 
-_ADVICE = (
-    " If reserved but unallocated memory is large try setting"
-    " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation"
-    " for Memory Management  (https://docs.pytorch.org/docs/stable/notes/cuda.html"
-    "#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)"
-)
-
 
 def failure(segments: Segments, size: int, limit: int, private: int) -> OutOfMemoryError:
     driver, device, stats = segments.driver, segments.device, segments.stats
@@ -35,12 +28,14 @@ def failure(segments: Segments, size: int, limit: int, private: int) -> OutOfMem
     allocated = stats.allocated_bytes.all.current + private
     unallocated = stats.reserved_bytes.all.current - allocated
     pools = f"with {format_size(private)} allocated in private pools (e.g., CUDA Graphs), "
+    behaviour, expandable = segments.settings.behaviour, segments.settings.expandable
+    advice = behaviour.oom_advice_when_expandable if expandable else behaviour.oom_advice
     error = OutOfMemoryError(
         f"CUDA out of memory. Tried to allocate {format_size(size)}. GPU {device} has a total "
         f"capacity of {format_size(total)} of which {format_size(free)} is free. {users}{allowed}"
         f"Of the allocated memory {format_size(allocated)} is allocated by PyTorch, "
         f"{pools if private else ''}and {format_size(unallocated)} is reserved by PyTorch but "
-        f"unallocated.{'' if segments.settings.expandable else _ADVICE}"
+        f"unallocated.{advice}"
     )
     error._facts = device, size, limit if limit >= 0 else total, free
     return error

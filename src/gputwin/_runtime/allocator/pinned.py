@@ -46,7 +46,8 @@ class PinnedAllocator:
         self._cached: dict[int, list[HostBlock]] = {}
         self._fences: Fences[HostBlock] = Fences(driver, ids)
         self._held = Stat(), Stat()  # Blocks and bytes taken from the driver,
-        self._active = Stat(), Stat()  # and those of them that cannot be reused yet.
+        # and those that cannot be reused yet. PyTorch counts these for each power of two.
+        self._active: dict[int, tuple[Stat, Stat]] = {}
         self._allocating = Durations()
         self._freeing = Durations()
 
@@ -65,7 +66,7 @@ class PinnedAllocator:
             block = HostBlock(device, self.driver.host_alloc(device, size), size)
             self._allocating.add(started)
             _count(self._held, block, 1)
-        _count(self._active, block, 1)
+        _count(self._active_like(block), block, 1)
         self.live[block.address] = block
         return block.address
 
@@ -77,6 +78,8 @@ class PinnedAllocator:
             block.events += 1
         del self.live[block.address]
         if not block.events:
+            if self.settings.behaviour.counts_pinned_frees:
+                _count(self._active_like(block), block, -1)
             self._cache(block)
 
     def block_at(self, address: int) -> HostBlock | None:
@@ -100,20 +103,20 @@ class PinnedAllocator:
             "num_host_free": self._freeing.count,
             "allocations": self._held[0].as_dict(),
             "allocated_bytes": self._held[1].as_dict(),
-            "active_requests": self._active[0].as_dict(),
-            "active_bytes": self._active[1].as_dict(),
+            "active_requests": _sum([blocks for blocks, _ in self._active.values()]),
+            "active_bytes": _sum([size for _, size in self._active.values()]),
             "host_alloc_time": self._allocating.as_dict(),
             "host_free_time": self._freeing.as_dict(),
         }
 
     def reset_peaks(self) -> None:
-        for stat in (*self._held, *self._active):
+        for stat in self._every_stat():
             stat.reset_peak()
         for durations in self._allocating, self._freeing:
             durations.longest = durations.shortest = 0
 
     def reset_accumulated(self) -> None:
-        for stat in (*self._held, *self._active):
+        for stat in self._every_stat():
             stat.reset_accumulated()
         for durations in self._allocating, self._freeing:
             durations.total = durations.count = 0
@@ -121,10 +124,19 @@ class PinnedAllocator:
     def _pass_fence(self, block: HostBlock) -> None:
         block.events -= 1
         if not block.events:
+            blocks, size = self._active_like(block)
+            blocks.add(-1)
+            # CachingHostAllocatorImpl::process_events subtracted its "any size" argument, -1.
+            size.subtract(block.size if self.settings.behaviour.counts_pinned_frees else -1)
             self._cache(block)
 
+    def _active_like(self, block: HostBlock) -> tuple[Stat, Stat]:
+        return self._active.setdefault((block.size - 1).bit_length(), (Stat(), Stat()))
+
+    def _every_stat(self) -> list[Stat]:
+        return [stat for pair in (self._held, *self._active.values()) for stat in pair]
+
     def _cache(self, block: HostBlock) -> None:
-        _count(self._active, block, -1)
         if block.size > self.settings.pinned_max_cached:
             self._release(block)
         else:
@@ -135,6 +147,12 @@ class PinnedAllocator:
         self.driver.host_free(block.device, block.address)
         self._freeing.add(started)
         _count(self._held, block, -1)
+
+
+def _sum(stats: list[Stat]) -> dict[str, int]:
+    """The peaks are added too, as in PyTorch."""
+    parts = [stat.as_dict() for stat in stats]
+    return {key: sum([part[key] for part in parts]) for key in Stat().as_dict()}
 
 
 def _count(stats: tuple[Stat, Stat], block: HostBlock, sign: int) -> None:

@@ -2,6 +2,7 @@
 
 from gputwin._drivers.protocol import Driver, DriverError, Status
 from gputwin._runtime.allocator import events
+from gputwin._runtime.allocator.behaviour import TieBreak
 from gputwin._runtime.allocator.blocks import Block, FreeList, Segment
 from gputwin._runtime.allocator.history import Log
 from gputwin._runtime.allocator.settings import SMALL_SEGMENT, Settings
@@ -22,8 +23,13 @@ class Segments:
         self.capacity: int = driver.properties(device).total_memory
         self.by_address: dict[int, Segment] = {}
         self.log = log
-        self.ranked_by_age = True  # Before torch 2.14, the lower address won a tie.
-        self._made = 0
+        self.ranks_blocks = settings.behaviour.tie_break is TieBreak.OLDER_BLOCK
+        self._ranks = 0
+
+    def new_rank(self) -> int:
+        if self.settings.behaviour.tie_break is not TieBreak.LOWER_ADDRESS:
+            self._ranks += 1
+        return self._ranks
 
     def allocate(self, home: FreeList, size: int) -> Block | None:
         """A new segment, or None if the device is full."""
@@ -81,14 +87,17 @@ class Segments:
             self._count_segment(block, -1)
 
     def _add(self, home: FreeList, address: int, size: int) -> Block:
-        segment = Segment(
-            home, self.device, address, size, self._made if self.ranked_by_age else address
-        )
-        self._made += 1
+        segment = Segment(home, self.device, address, size)
         self.by_address[address] = segment
         home.owner.pool.segments += 1
-        block = segment.first = Block(segment, address, size)
+        block = segment.first = Block(segment, address, size, self.new_rank())
         return block
+
+    def _split(self, block: Block, size: int) -> Block:
+        rest = block.split(size)
+        if self.ranks_blocks:
+            rest.rank = self.new_rank()
+        return rest
 
     def _forget(self, segment: Segment) -> None:
         del self.by_address[segment.address]
@@ -152,7 +161,7 @@ class Segments:
                 raise
             return None
         index = segment.holes.index(hole)
-        segment.holes[index : index + 1] = [hole.split(size)] if size < hole.size else []
+        segment.holes[index : index + 1] = [self._split(hole, size)] if size < hole.size else []
         hole.mapped = True
         block = hole.merge_with_free_neighbours()
         segment.home.add(block)
@@ -171,9 +180,11 @@ class Segments:
         if block.address < start:
             head = block
             block = head.split(start - head.address)
+            if self.ranks_blocks:
+                head.rank = self.new_rank()
             segment.home.add(head)
         if end < block.address + block.size:
-            segment.home.add(block.split(end - start))
+            segment.home.add(self._split(block, end - start))
         block.mapped = False
         before, after = block.prev, block.next
         if after is not None and not after.mapped:
@@ -181,6 +192,7 @@ class Segments:
             block.absorb(after)
         if before is not None and not before.mapped:
             before.absorb(block)
+            before.rank = block.rank
             block = before
         else:
             segment.holes = sorted([*segment.holes, block], key=lambda hole: hole.address)

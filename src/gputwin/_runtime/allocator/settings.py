@@ -4,6 +4,7 @@ import os
 import re
 from typing import Final
 
+from gputwin._runtime.allocator.behaviour import DEFAULT_BEHAVIOUR, Behaviour
 from gputwin._units import round_up
 
 MIB: Final = 1 << 20  # Repeated here so that it compiles to a constant.
@@ -65,6 +66,12 @@ class Tokens:
             )
         return word == "True"
 
+    def word_or_list(self) -> str:
+        words = [self.take()]
+        while words[0] == "[" and words[-1] != "]":
+            words.append(self.take())
+        return "".join(words)
+
     # C++ reads a number's prefix and ignores the rest, and its error is the function's name.
 
     def integer(self) -> int:
@@ -82,7 +89,8 @@ class Tokens:
 
 
 class Settings:
-    def __init__(self) -> None:
+    def __init__(self, behaviour: Behaviour = DEFAULT_BEHAVIOUR) -> None:
+        self.behaviour = behaviour
         self.text = ""
         self.max_split_size = UNLIMITED
         self.max_non_split_rounding = 20 * MIB
@@ -95,6 +103,8 @@ class Settings:
         self.throw_on_oom = False
         self.pinned_max_round = UNLIMITED
         self.pinned_max_cached = UNLIMITED
+        self.register_threads = 1
+        self.flags: dict[str, bool] = {}  # Those that only a snapshot shows.
         self.unmodelled: list[str] = []
 
     def read_environment(self) -> None:
@@ -124,9 +134,6 @@ class Settings:
         self._require_segment_size("max_split_size_mb", self.max_split_size)
         self._require_segment_size("max_non_split_rounding_mb", self.max_non_split_rounding)
 
-    def shown_max_split_size(self) -> int:
-        return -1 if self.max_split_size == UNLIMITED else self.max_split_size
-
     def block_size(self, request: int) -> int:
         if self.rounds_by_division and request > MIN_BLOCK:
             power = request.bit_length() - 1
@@ -143,7 +150,7 @@ class Settings:
         return round_up(block_size, SEGMENT_STEP)
 
     def _apply(self, key: str, tokens: Tokens, owner: str) -> None:
-        if key not in _KEYS:
+        if key not in _KEYS or key in self.behaviour.missing_settings:
             raise ValueError(f"Unrecognized key '{key}' in {owner} allocator config.")
         tokens.expect(":")
         if key == "max_split_size_mb":
@@ -173,9 +180,11 @@ class Settings:
         elif key == "pinned_max_cached_size_mb":
             self.pinned_max_cached = _megabytes(tokens)
         elif key == "pinned_num_register_threads":
-            _require(
-                _is_power_of_2(tokens.integer()), "Number of register threads has to be power of 2"
-            )
+            threads = tokens.integer()
+            _require(_is_power_of_2(threads), "Number of register threads has to be power of 2")
+            self.register_threads = threads
+        elif key.startswith("expandable_segments_reserve"):
+            self.unmodelled.append(f"{key}:{tokens.word_or_list()}")
         elif key == "pinned_reserve_segment_size_mb":
             self.unmodelled.append(f"{key}:{tokens.integer()}")
         elif key == "backend":
@@ -184,8 +193,10 @@ class Settings:
             _require(known, "Unknown allocator backend, options are native and cudaMallocAsync")
             if backend != "native":
                 self.unmodelled.append(f"{key}:{backend}")
-        elif tokens.flag() and key not in _IDLE_FLAGS:
-            self.unmodelled.append(f"{key}:True")
+        else:
+            self.flags[key] = tokens.flag()
+            if self.flags[key] and key not in _IDLE_FLAGS:
+                self.unmodelled.append(f"{key}:True")
 
     def _read_divisions(self, tokens: Tokens) -> None:
         complaint = "For roundups, the divisions has to be power of 2 "
@@ -230,6 +241,8 @@ _KEYS: Final = (
     *_IDLE_FLAGS,
     "backend",
     "expandable_segments",
+    "expandable_segments_reserve",
+    "expandable_segments_reserve_by_class",
     "garbage_collection_threshold",
     "graph_capture_record_stream_reuse",
     "large_segment_size_mb",
@@ -243,6 +256,11 @@ _KEYS: Final = (
     "roundup_power2_divisions",
     "throw_on_cudamalloc_oom",
 )
+
+
+def shown(size: int) -> int:
+    """A limit as statistics and snapshots give it."""
+    return -1 if size == UNLIMITED else size
 
 
 def _megabytes(tokens: Tokens) -> int:

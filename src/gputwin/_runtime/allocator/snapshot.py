@@ -2,20 +2,38 @@
 
 from typing import Any
 
+from gputwin._runtime.allocator.behaviour import Behaviour, without_missing_keys
 from gputwin._runtime.allocator.blocks import Block, Segment
-from gputwin._runtime.allocator.settings import Settings
+from gputwin._runtime.allocator.settings import Settings, shown
 
 ALLOCATED, PENDING, INACTIVE = "active_allocated", "active_pending_free", "inactive"
+_FILE_DESCRIPTOR = 1  # Expandable_Segments_Handle_Type::POSIX_FD.
+_SHOWN_FLAGS = (
+    "release_lock_on_cudamalloc",
+    "pinned_use_cuda_host_register",
+    "graph_capture_record_stream_reuse",
+)
 
 
-def describe(segment: Segment, with_frames: bool) -> list[dict[str, Any]]:
+def describe(segment: Segment, with_frames: bool, behaviour: Behaviour) -> list[dict[str, Any]]:
     """One entry, or for an expandable segment one for each mapped stretch."""
     pool = segment.home.owner.pool.id
     facts = segment.device, segment.home.stream, segment.small, pool, segment.page_size != 0
+    reservation = without_missing_keys(_reservation(segment), behaviour)
     return [
-        describe_segment(*facts, [_block(block, with_frames) for block in blocks])
+        describe_segment(*facts, [_block(block, with_frames) for block in blocks]) | reservation
         for blocks in segment.stretches()
     ]
+
+
+def _reservation(segment: Segment) -> dict[str, Any]:
+    expandable = segment.page_size != 0
+    return {
+        "expandable_segment_base": segment.address if expandable else 0,
+        "expandable_reservation_size": segment.size if expandable else 0,
+        "expandable_segment_size": segment.page_size,
+        "expandable_segment_handle_type": _FILE_DESCRIPTOR if expandable else 0,
+    }
 
 
 def _block(block: Block, with_frames: bool) -> dict[str, Any]:
@@ -67,15 +85,27 @@ def describe_all(
     segments: list[dict[str, Any]], traces: list[list[dict[str, Any]]], settings: Settings
 ) -> dict[str, Any]:
     """The whole of `_snapshot()`."""
-    return {
+    behaviour = settings.behaviour
+    snapshot = {
         "segments": segments,
-        "device_traces": traces,
-        "allocator_settings": {
-            "PYTORCH_CUDA_ALLOC_CONF": settings.text,
-            "max_split_size": settings.shown_max_split_size(),
-            "garbage_collection_threshold": settings.gc_threshold,
-            "expandable_segments": settings.expandable,
-            "roundup_power2_divisions": {str(1 << n): d for n, d in enumerate(settings.divisions)},
-        },
+        "device_traces": [[without_missing_keys(e, behaviour) for e in trace] for trace in traces],
+        "host_segments": [],
+        "host_traces": [],
+        "allocator_settings": without_missing_keys(_describe_settings(settings), behaviour),
         "external_annotations": [],
+    }
+    return without_missing_keys(snapshot, behaviour)
+
+
+def _describe_settings(settings: Settings) -> dict[str, Any]:
+    return {
+        "PYTORCH_CUDA_ALLOC_CONF": settings.text,
+        "max_split_size": shown(settings.max_split_size),
+        "garbage_collection_threshold": settings.gc_threshold,
+        "expandable_segments": settings.expandable,
+        "pinned_num_register_threads": settings.register_threads,
+        **{name: settings.flags.get(name, False) for name in _SHOWN_FLAGS},
+        "max_round_threshold": shown(settings.pinned_max_round),
+        "max_cached_size": shown(settings.pinned_max_cached),
+        "roundup_power2_divisions": {str(1 << n): d for n, d in enumerate(settings.divisions)},
     }

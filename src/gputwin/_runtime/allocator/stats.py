@@ -19,6 +19,10 @@ class Stat:
             if self.current > self.peak:
                 self.peak = self.current
 
+    def subtract(self, amount: int) -> None:
+        self.current -= amount
+        self.freed += amount
+
     def reset_peak(self) -> None:
         self.peak = self.current
 
