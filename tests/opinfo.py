@@ -8,6 +8,7 @@ import argparse
 import itertools
 import sys
 import warnings
+from typing import NamedTuple
 
 import gputwin
 
@@ -19,9 +20,20 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+
+class Refusal(NamedTuple):
+    reason: str
+    error: str  # A pattern for its text.
+
+
 # Operators that do not match, and why.
-_JITERATOR = "it compiles CUDA source, which the virtual GPU refuses"
-_CPU_ONLY = "CUDA has no kernel for it, so it fails as it does on a GPU"
+_JITERATOR = Refusal(
+    "it compiles CUDA source, which the virtual GPU refuses", "gputwin.*CUDA source"
+)
+_CPU_ONLY = Refusal(
+    "CUDA has no kernel for it, so it fails as it does on a GPU",
+    r"Could not run '.*' with arguments from the '\w*CUDA' backend",
+)
 EXCEPTIONS = {
     "jiterator_unary": _JITERATOR,
     "jiterator_binary": _JITERATOR,
@@ -200,7 +212,8 @@ def main():
         except Exception as error:
             differing.add(name)
             total += 1
-            reason = EXCEPTIONS.get(name) or f"UNEXPECTED {type(error).__name__}: {error}"
+            unexpected = f"UNEXPECTED {type(error).__name__}: {error}"
+            reason = EXCEPTIONS[name].reason if name in EXCEPTIONS else unexpected
             print(f"{name}: {' '.join(reason.split())[:300]}", flush=True)
     print(f"{total - len(differing)} of {total} operators match, in {samples} samples")
     sys.exit(bool(differing - EXCEPTIONS.keys()))

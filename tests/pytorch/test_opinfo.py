@@ -20,8 +20,12 @@ def test_no_dtype_that_the_database_lists_for_cuda_is_refused(dtype):
     assert sum(count or 0 for count in counts) > 500
 
 
-def test_the_exceptions_are_under_one_percent():
-    assert len(opinfo.EXCEPTIONS.keys() & opinfo.OPERATORS.keys()) < 0.01 * len(opinfo.OPERATORS)
+@pytest.mark.parametrize("name", sorted(opinfo.EXCEPTIONS.keys() & opinfo.OPERATORS.keys()))
+def test_an_excepted_operator_is_refused_for_its_stated_reason(name):
+    op = opinfo.OPERATORS[name]
+    sample = next(iter(op.sample_inputs("cuda", torch.float32)))
+    with pytest.raises(RuntimeError, match=opinfo.EXCEPTIONS[name].error):
+        op(sample.input, *sample.args, **sample.kwargs)
 
 
 @pytest.mark.filterwarnings("ignore")
