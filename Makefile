@@ -1,14 +1,33 @@
 # `make demo` and `make test` set up all they need in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-CUDA_TORCH ?= torch==2.14.1
 # PyPI's torch is the CUDA build, which works too but is 3 GB, so PyTorch's CPU index comes first.
 CPU_INDEX ?= https://download.pytorch.org/whl/cpu
-RECORDING ?= gpu-check.json
+# Each release of torch with the Python that it is tested on. The recordings of the others are
+# relative to those of the first.
+RELEASES ?= 2.14:3.11 2.10:3.12 2.11:3.13 2.12:3.11 2.13:3.12 2.15:3.12 2.16:3.13
+# The release whose CUDA wheel a single run uses.
+RELEASE ?= 2.16
+RELEASE_PYTHON ?= $(PYTHON)
+RECORDING ?= gpu-check
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
 ALLOCATOR := $(wildcard src/gputwin/_runtime/allocator/*.py src/gputwin/_checks/*.py)
-.PHONY: demo test test-cuda-wheel lint build opinfo bench published gpu-check gpu-compare clean
+NATIVE := $(shell find src/gputwin/_pytorch/native src/gputwin/_files/preload tools \
+	-name '*.[ch]' -o -name '*.cpp')
+CUDA_VENV := .venv-$(RELEASE)
+UV := .venv-uv/bin/uv
+
+.PHONY: demo test test-cuda-wheel test-releases lint build opinfo bench published clean
+.PHONY: recordings recordings-of-release gpu-check gpu-compare
+
+# Makes a target for each release. An environment takes 7 GB, so each goes before the next comes.
+define for_each_release
+failed=; for pair in $(RELEASES); do \
+	$(MAKE) $(1) RELEASE=$${pair%:*} RELEASE_PYTHON=$${pair#*:} || failed="$$failed $$pair"; \
+	rm -rf .venv-$${pair%:*}; \
+done; [ -z "$$failed" ] || { echo "$(1) failed with torch:Python$$failed"; exit 1; }
+endef
 
 demo: .venv/built
 	.venv/bin/gputwin run examples/train_transformer.py
@@ -17,22 +36,25 @@ test: .venv/built
 	.venv/bin/gputwin doctor
 	.venv/bin/pytest $(PYTEST_ARGS)
 
-test-cuda-wheel: .venv-cuda/built
-	.venv-cuda/bin/gputwin doctor
-	.venv-cuda/bin/pytest $(PYTEST_ARGS)
+test-cuda-wheel: $(CUDA_VENV)/built
+	$(CUDA_VENV)/bin/gputwin doctor
+	$(CUDA_VENV)/bin/pytest $(PYTEST_ARGS)
+
+test-releases:
+	@$(call for_each_release,test-cuda-wheel)
 
 lint: .venv/built
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror src/gputwin/_pytorch/native/*
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
 build: .venv/built
 
-opinfo: .venv/built .venv-cuda/built
+opinfo: .venv/built $(CUDA_VENV)/built
 	.venv/bin/python tests/opinfo.py
-	.venv-cuda/bin/python tests/opinfo.py
+	$(CUDA_VENV)/bin/python tests/opinfo.py
 
 bench: .venv/built
 	.venv/bin/python benchmarks/ratios.py
@@ -42,15 +64,23 @@ bench: .venv/built
 published: .venv/built
 	.venv/bin/python tools/published_figures.py
 
-# This installs nothing: it uses the Python on PATH, with its torch, CuPy and pytest.
+# With RECORDER_ARGS=--check, this writes nothing, and fails if a recording comes out differently.
+recordings:
+	@$(call for_each_release,recordings-of-release)
+
+recordings-of-release: $(CUDA_VENV)/torch
+	$(CUDA_VENV)/bin/python -m tools.recorder data $(RECORDER_ARGS)
+
+# This installs nothing: it uses the Python on PATH, with its torch and CuPy, and with the packages
+# of tools/recorder/gpu/requirements.txt.
 gpu-check:
-	$(PYTHON) tools/gpu_check record $(RECORDING)
+	$(PYTHON) -m tools.recorder gpu $(RECORDING) $(RECORDER_ARGS)
 
 gpu-compare: .venv/built
-	.venv/bin/python tools/gpu_check compare $(RECORDING)
+	.venv/bin/python -m tools.recorder compare $(RECORDING) $(RECORDER_ARGS)
 
 clean:
-	rm -rf .venv .venv-cuda build dist src/*.egg-info
+	rm -rf .venv .venv-* build dist src/*.egg-info
 	find src -name '*.so' -delete
 
 .venv/torch:
@@ -60,12 +90,22 @@ clean:
 	.venv/bin/pip install -q '$(TORCH)'
 	touch $@
 
-.venv-cuda/torch:
-	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install -q '$(CUDA_TORCH)'
+# uv also finds or fetches the other versions of Python.
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install -q uv
+
+$(CUDA_VENV)/torch: | $(UV)
+	$(UV) venv -q --clear --python $(RELEASE_PYTHON) $(CUDA_VENV)
+	$(UV) pip install -q --no-cache --compile-bytecode --python $(CUDA_VENV) \
+		'torch==$(RELEASE).*' expecttest numpy
 	touch $@
 
 # Installing compiles the allocator, so it is repeated when that changes.
-%/built: %/torch pyproject.toml setup.py $(ALLOCATOR)
-	$*/bin/pip install -q -e '.[dev]'
+.venv/built: .venv/torch pyproject.toml setup.py $(ALLOCATOR)
+	.venv/bin/pip install -q -e '.[dev]'
+	touch $@
+
+$(CUDA_VENV)/built: $(CUDA_VENV)/torch pyproject.toml setup.py $(ALLOCATOR)
+	$(UV) pip install -q --no-cache --compile-bytecode --python $(CUDA_VENV) -e '.[dev]'
 	touch $@
