@@ -30,7 +30,7 @@ def test_every_recording_in_the_repository_has_a_recorder():
     names = {str(path.relative_to(DATA)) for path in DATA.rglob("*") if path.is_file()}
     names = {name.split("/", 2)[2] if name.startswith("releases/") else name for name in names}
     names = {name for name in names if not name.startswith(WRITTEN)}
-    assert names - {remake.MISSING_DTYPES} == remake.catalog("2.14.1").keys()
+    assert names == remake.catalog("2.14.1").keys()
 
 
 def test_a_patch_holds_only_what_changed():

@@ -59,7 +59,9 @@ def _twin(machine: Machine, flags: list[str]) -> Target:
     alike = [card for card in cards().values() if list(card.capability) == machine["capability"]]
     if not alike:
         raise RecorderError(f"no virtual card has the compute capability of {machine['name']}")
-    card = next((card for card in alike if card.name == machine["name"]), alike[0])
+    card = min(
+        alike, key=lambda card: (card.name != machine["name"], abs(card.memory - machine["memory"]))
+    )
     sizes = [f"--{key}={machine[key]}" for key in ("gpus", "memory", "overhead")]
     return Target([sys.executable, "-m", "gputwin", "run", f"--gpu={card.id}", *sizes, *flags])
 

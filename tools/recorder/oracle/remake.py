@@ -24,7 +24,7 @@ _WORKLOADS = [
     "sm90_gated_bf16",
     "sm90_ops",
 ]
-MISSING_DTYPES = "missing_dtypes.json"
+_MISSING_DTYPES = "missing_dtypes.json"
 
 
 def catalog(version: str, short: bool = False) -> dict[str, Recording]:
@@ -38,7 +38,8 @@ def remake(target: Target, only: list[str], check: bool) -> bool:
     """Whether all was recorded and, in a check, came out as it is in the repository."""
     version = target.call("tools.recorder.oracle.facts:release")
     release = ".".join(version.split(".")[:2])
-    chosen = _choose(target, catalog(version, short=release != BASELINE), only)
+    found = catalog(version, short=release != BASELINE)
+    chosen = _choose(target, found, only, with_dtypes=release == BASELINE)
     changed = failed = 0
     for name, value in batch.make(target, chosen):
         if has_failed(value):
@@ -55,7 +56,7 @@ def remake(target: Target, only: list[str], check: bool) -> bool:
 def survey(target: Target, only: list[str], folder: Path) -> bool:
     """Records all that the oracle can, whole, to see how a release differs."""
     version, complete = target.call("tools.recorder.oracle.facts:release"), True
-    chosen = _choose(target, catalog(version) | recordings.signatures(), only)
+    chosen = _choose(target, catalog(version) | recordings.signatures(), only, with_dtypes=True)
     for name, value in batch.make(target, chosen):
         if has_failed(value):
             print(f"{name}: FAILED: {value['failed'].strip().splitlines()[-1]}", flush=True)
@@ -65,11 +66,11 @@ def survey(target: Target, only: list[str], folder: Path) -> bool:
     return complete
 
 
-def _choose(target: Target, found: dict[str, Recording], only: list[str]) -> dict[str, Recording]:
+def _choose(target: Target, found: dict[str, Recording], only: list[str], with_dtypes: bool) -> dict[str, Recording]:
     def wanted(name: str) -> bool:
         return not only or any(word in name for word in only)
 
-    if wanted(MISSING_DTYPES):
+    if with_dtypes and wanted(_MISSING_DTYPES):
         found |= recordings.missing_dtypes(target.call("tools.recorder.opinfo:names"))
     if not any(map(wanted, found)):
         raise RecorderError(f"no recording has {' or '.join(only)} in its name")
@@ -77,7 +78,7 @@ def _choose(target: Target, found: dict[str, Recording], only: list[str]) -> dic
 
 
 def _baseline_path(name: str) -> Path:
-    if name == MISSING_DTYPES:  # gputwin reads this one as it runs.
+    if name == _MISSING_DTYPES:  # gputwin reads this one as it runs.
         return next((ROOT / "src/gputwin").rglob(name))
     return DATA / name
 
