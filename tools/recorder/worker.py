@@ -115,6 +115,7 @@ def main():
     gc.disable()  # When cycles are collected depends on all else in the process.
     for key, result in results(jobs, request["workers"], request["gib"]):
         print(json.dumps([key, result]), file=out, flush=True)
+    gc.unfreeze()  # Or Triton reports its frozen objects as leaks, on exit.
 
 
 if __name__ == "__main__":

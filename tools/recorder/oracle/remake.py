@@ -66,7 +66,9 @@ def survey(target: Target, only: list[str], folder: Path) -> bool:
     return complete
 
 
-def _choose(target: Target, found: dict[str, Recording], only: list[str], with_dtypes: bool) -> dict[str, Recording]:
+def _choose(
+    target: Target, found: dict[str, Recording], only: list[str], with_dtypes: bool
+) -> dict[str, Recording]:
     def wanted(name: str) -> bool:
         return not only or any(word in name for word in only)
 
