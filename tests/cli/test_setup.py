@@ -31,8 +31,9 @@ def quick_compiler(built, tmp_path):
         tmp_path,
         f"""
         import shutil, sys, time
-        open({str(tmp_path / "calls")!r}, "a").write("x")
-        time.sleep(1)
+        if "-c" in sys.argv:
+            open({str(tmp_path / "calls")!r}, "a").write("x")
+            time.sleep(1)
         shutil.copy({str(built / "bridge.so")!r}, sys.argv[-1])
     """,
         "compiler.py",

@@ -10,7 +10,7 @@ gputwin.activate("h100", gpus=2, memory="4GiB")
 import torch  # noqa: E402
 
 from gputwin._pytorch.bridge import BRIDGE  # noqa: E402
-from gputwin._pytorch.kernels import attention_choice  # noqa: E402
+from gputwin._pytorch.native import bridge as native  # noqa: E402
 from gputwin._runtime.allocator.gate import GATE  # noqa: E402
 from gputwin._runtime.runtime import RUNTIME  # noqa: E402
 
@@ -52,10 +52,14 @@ def empty_device():
 @pytest.fixture
 def capability(monkeypatch):
     """Makes the kernels take the card for another generation's."""
-    attention_choice._set_default_order()  # That is done once, and for the real card.
-    return lambda *version: monkeypatch.setattr(
-        BRIDGE, "card", BRIDGE.card._replace(capability=version)
-    )
+    BRIDGE.set_default_attention_order()  # That is done once, and for the real card.
+
+    def pretend(*version):
+        monkeypatch.setattr(BRIDGE, "card", BRIDGE.card._replace(capability=version))
+        native.invalidate_targets()
+
+    yield pretend
+    native.invalidate_targets()
 
 
 @pytest.fixture

@@ -1,29 +1,36 @@
 """Dry runs against recordings of what PyTorch's CUDA build allocates, and against computed runs."""
 
-import gzip
 import itertools
 import json
 from pathlib import Path
 
 import pytest
-from support import DATA, gputwin, output, script
+from support import DATA, gputwin, output, recorded, script
+
+from gputwin._pytorch.bridge import BRIDGE
 
 RUNNER = f"""
     import gc, json, sys
-    sys.path.insert(0, {str(Path(__file__).parents[2] / "tools/gpu_check")!r})
-    import measure, torch
+    sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+    import torch
+    from probes import memory
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # As in the recordings.
     gc.disable()
     job = json.load(sys.stdin)
-    print(json.dumps(measure.model(job) if isinstance(job, str) else list(measure.operations(job))))
+    if isinstance(job, str):
+        keys = "allocated", "peak_allocated", "reserved"
+        found = {{mark["label"]: [mark[key] for key in keys] for mark in memory.model_marks(job)}}
+    else:
+        found = [("; ".join(case), memory.call_sizes(*case)) for case in job]
+    print(json.dumps(found))
 """
 GPUS = {"sm80": "a100-80gb", "sm90": "h100"}
 MODELS = sorted(path.name.split(".")[0] for path in (DATA / "workloads").glob("*"))
 
 
 def recording(name):
-    return json.loads(gzip.decompress((DATA / f"workloads/{name}.json.gz").read_bytes()))
+    return recorded(f"workloads/{name}.json.gz", str(BRIDGE.profile))
 
 
 def measured(folder, job, *flags):
@@ -53,18 +60,23 @@ def test_each_operators_peak_and_remainder_are_cudas(arch, tmp_path):
         for way, sizes in zip(
             ("forward", "backward"), () if "error" in case else passes, strict=False
         ):
-            recorded = [size if action == "alloc" else -size for action, _, size, _ in case[way]]
-            if growth(sizes) != pytest.approx(growth(recorded), abs=2048):
+            theirs = [size if action == "alloc" else -size for action, _, size, _ in case[way]]
+            if growth(sizes) != pytest.approx(growth(theirs), abs=2048):
                 differing.append(case["expression"])
     # Before Hopper, CUB sorts 16-bit keys in a way that depends on the driver.
     assert differing == ["x.flatten().sort()"] * (arch == "sm80")
 
 
 def test_kernels_copy_the_layouts_that_cudas_cannot_take(tmp_path):
-    cases = json.loads(gzip.decompress((DATA / "layouts.json.gz").read_bytes()))
+    cases = recorded("layouts.json.gz", str(BRIDGE.profile))
     results = measured(tmp_path, [case[:2] for case in cases])
-    for (*_, recorded), (name, passes) in zip(cases, results, strict=True):
-        for ours, theirs in zip(passes, recorded, strict=True):
+    for (*_, expected), (name, passes) in zip(cases, results, strict=True):
+        if "std >= 0" in expected:  # The host read a value, which the oracle never computes.
+            continue
+        if isinstance(expected, str):  # On this release, the call fails.
+            assert passes == expected, name
+            continue
+        for ours, theirs in zip(passes, expected, strict=True):
             assert growth(ours) == pytest.approx(growth(theirs), abs=64), name
 
 

@@ -133,7 +133,8 @@ def test_the_mode_says_whether_other_threads_may_wait(mode, allowed):
 
 
 def test_a_race_between_a_graphs_branches_is_found(found):
-    x, side = torch.ones(2, device="cuda"), torch.cuda.Stream()
+    # The pool hands its streams out in turn, and this priority's never include the capturing one.
+    x, side = torch.ones(2, device="cuda"), torch.cuda.Stream(priority=-1)
 
     def body():
         side.wait_stream(torch.cuda.current_stream())

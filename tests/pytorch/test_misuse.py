@@ -4,19 +4,21 @@ import json
 import re
 
 import pytest
-from support import DATA, fact, gputwin, output, script
+from support import fact, gputwin, output, script
+
+from gputwin._pytorch.bridge import BRIDGE
+
+FACTS = fact("misuse.json", str(BRIDGE.profile))
 
 # In this one, PyTorch reads memory that it has not initialised.
-CASES = [
-    case for case in fact("misuse.json")["cases"] if case.get("raises") != "UnicodeDecodeError"
-]
+CASES = [case for case in FACTS["cases"] if case.get("raises") != "UnicodeDecodeError"]
 
 # Each case needs a process in which CUDA has not started, so each gets a fork.
 RUNNER = """
     import json, os, sys
     import torch
 
-    facts = json.load(open(sys.argv[1]))
+    facts = json.load(sys.stdin)
 
     def attempt(code):
         scope = {"torch": torch}
@@ -40,7 +42,7 @@ RUNNER = """
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     runner = script(tmp_path_factory.mktemp("misuse"), RUNNER)
-    done = gputwin("run", "--memory", "1GiB", "--overhead", 0, runner, DATA / "facts/misuse.json")
+    done = gputwin("run", "--memory", "1GiB", "--overhead", 0, runner, input=json.dumps(FACTS))
     return dict(map(json.loads, output(done).splitlines()))
 
 

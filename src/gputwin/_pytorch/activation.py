@@ -15,7 +15,7 @@ from gputwin._system import SetupError
 if TYPE_CHECKING:
     from gputwin._drivers.virtual.machine import Machine
 
-NO_TORCH = "PyTorch is not installed in this Python: pip install 'torch>=2.13,<2.15'"
+NO_TORCH = "PyTorch is not installed in this Python: pip install torch"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _installed = False
 

@@ -1,18 +1,20 @@
-"""The methods that the compiled bridge calls, each a short step into the runtime."""
+"""The methods that the compiled module calls. Most are one call into the runtime."""
 
-from typing import Any
+from collections.abc import Callable
+
+from torch import Tensor
 
 from gputwin._checks.regions import Region
 from gputwin._drivers.protocol import DriverError, Status
-from gputwin._pytorch import catalog
-from gputwin._pytorch.bridge import BRIDGE, caveat, translate
-from gputwin._pytorch.footprints.products import WORKSPACES
-from gputwin._pytorch.kernels import attention_choice
-from gputwin._pytorch.refusals import devices, failures
-from gputwin._pytorch.toolkit import toolkit
+from gputwin._pytorch.bridge import BRIDGE, caveat, translate_error
+from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.ops import failures
+from gputwin._pytorch.ops.attention import choice
+from gputwin._pytorch.ops.registry import Registry
+from gputwin._pytorch.ops.rules import Target
 from gputwin._runtime import transfers
 from gputwin._runtime.allocator.caching import CachingAllocator
-from gputwin._runtime.allocator.ownership import Allocation
+from gputwin._runtime.probe import RegionFields
 from gputwin._runtime.runtime import RUNTIME, Session
 from gputwin._runtime.streams import Capture, Event, Stream
 
@@ -24,8 +26,8 @@ def _session_or_fail() -> Session:
     return BRIDGE.session()
 
 
-def _stream(device: int, id: int) -> Stream:
-    return BRIDGE.session().stream(device, id)
+def _stream(device: int, stream: int) -> Stream:
+    return BRIDGE.session().stream(device, stream)
 
 
 def _capture(device: int) -> Capture:
@@ -35,13 +37,13 @@ def _capture(device: int) -> Capture:
 
 
 class Backend:
-    translate = staticmethod(translate)
-    choose_attention = staticmethod(attention_choice.choose)
-    need_blas_workspace = staticmethod(WORKSPACES.need_blas_workspace)
-    reword_failure = staticmethod(failures.reword)
+    """`native/python/backend.h` is its proxy in C++."""
 
-    def __init__(self, entries: list[catalog.Entry]) -> None:
-        self._entries = {f"aten::{entry.name}": entry for entry in entries}
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def translate_error(self, error: BaseException) -> BaseException:
+        return translate_error(error)
 
     # Devices
 
@@ -61,36 +63,41 @@ class Backend:
         return BRIDGE.card.capability >= (8, 0)
 
     def cuda_version(self) -> int:
-        return toolkit().cuda_number
+        return BRIDGE.toolkit.cuda_number
 
     def cudnn_version(self) -> int:
-        return toolkit().cudnn_number
+        return BRIDGE.toolkit.cudnn_number
 
     # Streams and events
 
     def new_stream(self, device: int, priority: int) -> int:
         return BRIDGE.session().streams.from_pool(device, priority).id
 
-    def stream_handle(self, device: int, id: int) -> int:
-        return _stream(device, id).handle
+    def stream_handle(self, device: int, stream: int) -> int:
+        return _stream(device, stream).handle
 
-    def query_stream(self, device: int, id: int) -> bool:
-        return _stream(device, id).query()
+    def query_stream(self, device: int, stream: int) -> bool:
+        return _stream(device, stream).query()
 
-    def is_capturing(self, device: int, id: int) -> bool:
-        return _stream(device, id).capture is not None
+    def capture_id(self, device: int, stream: int) -> int:
+        """0 if the stream is not being captured."""
+        own = _stream(device, stream)
+        return (RUNTIME.driver.capture_id(device, own.handle) or 0) if own.capture else 0
 
-    def synchronize_stream(self, device: int, id: int) -> None:
-        BRIDGE.session().wait_for(_stream(device, id))
+    def wait_stream(self, device: int, stream: int, other_device: int, other: int) -> None:
+        _stream(device, stream).wait_stream(_stream(other_device, other))
+
+    def synchronize_stream(self, device: int, stream: int) -> None:
+        BRIDGE.session().wait_for(_stream(device, stream))
 
     def new_event(self, timing: bool) -> Event:
         return Event(timing)
 
-    def record_event(self, device: int, id: int, event: Event) -> None:
-        event.record(_stream(device, id))
+    def record_event(self, device: int, stream: int, event: Event) -> None:
+        event.record(_stream(device, stream))
 
-    def wait_event(self, device: int, id: int, event: Event) -> None:
-        _stream(device, id).wait_event(event)
+    def wait_event(self, device: int, stream: int, event: Event) -> None:
+        _stream(device, stream).wait_event(event)
 
     def query_event(self, event: Event) -> bool:
         _session_or_fail()
@@ -108,13 +115,18 @@ class Backend:
     def can_access_peer(self, device: int, peer: int) -> bool:
         return RUNTIME.driver.can_access_peer(device, peer)
 
-    def require_pinned_for_capture(self, device: int, host: Any) -> None:
-        session = BRIDGE.session()
-        transfers.require_pinned_for_capture(session, host.data_ptr())
-        _capture(device).kept[host.data_ptr()] = host.untyped_storage()
+    def require_pinned_for_capture(self, device: int, host: Tensor) -> None:
+        session, address = BRIDGE.session(), host.data_ptr()
+        if not (BRIDGE.profile.graphs.checks_pageable_copies or session.driver.is_pinned(address)):
+            session.current_stream(device).synchronize()  # As the copy would. A capture forbids it.
+        transfers.require_pinned_for_capture(session, address)
+        _capture(device).kept[address] = host.untyped_storage()
 
-    def end_host_copy(self, device: int, host: tuple[Any, ...], *manner: bool) -> None:
-        transfers.end_host_copy(BRIDGE.session(), device, Region(*host), *manner)
+    def end_host_copy(
+        self, device: int, host: RegionFields, download: bool, non_blocking: bool, direct: bool
+    ) -> None:
+        session = BRIDGE.session()
+        transfers.end_host_copy(session, device, Region(*host), download, non_blocking, direct)
 
     def begin_peer_copy(self, target: int, source: int) -> None:
         transfers.begin_peer_copy(BRIDGE.session(), target, source)
@@ -122,34 +134,32 @@ class Backend:
     def end_peer_copy(self, target: int, source: int) -> None:
         transfers.end_peer_copy(BRIDGE.session(), target, source)
 
-    # Checks, graphs and the timeline
+    # Work and graphs
 
-    def check_accesses(self) -> None:
+    def flush_work(self) -> None:
         BRIDGE.session().monitor.drain()
 
-    def check_host_access(self, region: tuple[Any, ...], written: bool) -> None:
+    def check_host_access(self, region: RegionFields, written: bool) -> None:
         BRIDGE.session().monitor.touch_pinned(Region(*region), written)
 
-    def capture_kernel(self, device: int) -> object:
-        """Kernels in a row go on one tape, which replays without Python."""
-        stream, capture = BRIDGE.session().current_stream(device), _capture(device)
-        capture.batch = tape = capture.batch or BRIDGE.native.Tape()
-        RUNTIME.driver.launch(device, stream.handle, tape)
+    def capture_tape(self, device: int) -> object:
+        """The tape for the next captured kernel. Kernels in a row share one, and replay in C++."""
+        tape = _capture(device).batch or native.Tape()
+        self.capture_call(device, tape)
+        _capture(device).batch = tape
         return tape
 
-    def capture_generator(self, device: int, state: int) -> None:
-        """A graph gets a seed and an offset for each generator, from the default stream's pool."""
-        kept, allocator = _capture(device).kept, BRIDGE.session().allocator
-        if ("generator", state) not in kept:
-            kept["generator", state] = [Allocation(allocator, device, 8, 0) for _ in range(2)]
+    def capture_call(self, device: int, run: Callable[[], object]) -> None:
+        RUNTIME.driver.launch(device, BRIDGE.session().current_stream(device).handle, run)
+        _capture(device).batch = None
 
-    def trace(self, kind: str, name: str, device: int, id: int, start: int, end: int) -> None:
-        _stream(device, id).trace(kind, name, start, end)
+    def capture_random_draw(self, device: int) -> None:
+        _capture(device).on_random_draw()
 
     # Memory
 
-    def record_stream(self, device: int, id: int, address: int) -> None:
-        BRIDGE.session().allocator.record_stream(address, device, _stream(device, id).handle)
+    def record_stream(self, device: int, stream: int, address: int) -> None:
+        BRIDGE.session().allocator.record_stream(address, device, _stream(device, stream).handle)
 
     def memory_info(self, device: int) -> tuple[int, int]:
         return RUNTIME.driver.mem_info(device)
@@ -185,21 +195,34 @@ class Backend:
     def reset_pinned_accumulated(self) -> None:
         BRIDGE.session().allocator.reset_pinned_accumulated()
 
-    def split_group(self, *arguments: Any) -> object:
-        from gputwin._pytorch.nccl import group
-
-        return group.split(*arguments)
+    def need_blas_workspace(self, handle: int, device: int, lt: bool) -> int:
+        return BRIDGE.blas_workspaces.need(handle, BRIDGE.session().current_stream(device), lt)
 
     # Operators
 
-    def check_devices(self, name: str, key: str, arguments: tuple[Any, ...]) -> None:
-        devices.check(name, key, self._entries.get(name), arguments)
+    def make_target(self, flags: native.Flags) -> Target:
+        return Target(BRIDGE.card, BRIDGE.profile, flags)
+
+    def choose_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        grouped: bool,
+    ) -> int:
+        return choice.choose(choice.Call.of(query, key, value, mask, dropout, causal, grouped))
+
+    def raise_as_cuda(self, name: str, message: str) -> None:
+        failures.raise_as_cuda(self._registry, name, message)
 
     def fail_on_null_pointer(self) -> None:
         raise DriverError(Status.ILLEGAL_ADDRESS, "A kernel was given a tensor with no memory.")
 
-    def note_random_numbers(self) -> None:
-        caveat("Random numbers follow the seed, but are not the ones that a real GPU draws")
+    def note_caveat(self, text: str) -> None:
+        caveat(text)
 
 
 def _with_statistics(device: int) -> CachingAllocator:

@@ -1,15 +1,19 @@
-"""What the parts of the bridge share: the compiled module, the card, and the runtime's session."""
+"""The bridge's state in this process, and how its parts report errors and caveats."""
 
 import atexit
 import functools
+import os
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
 import torch
 
 from gputwin._drivers.protocol import Driver, DriverError
 from gputwin._drivers.virtual.machine import Card
 from gputwin._pytorch import holders
+from gputwin._pytorch.blas_workspaces import BlasWorkspaces
+from gputwin._pytorch.compat import Profile, Toolkit
+from gputwin._pytorch.native import bridge as native
 from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._runtime.generators import state_address
 from gputwin._runtime.runtime import RUNTIME, Session
@@ -19,15 +23,25 @@ T = TypeVar("T")
 
 
 class Bridge:
-    native: Any
+    """There is one for each process, as there is one dispatcher. `open` gives it its card."""
+
     card: Card
+    profile: Profile
+    blas_workspaces: BlasWorkspaces
 
     def __init__(self) -> None:
         self.out_of_memory_observers: list[Callable[..., object]] = []
         self._connected = False
+        self._attention_order_is_set = False
 
-    def open(self, native: Any, card: Card) -> None:
-        self.native, self.card = native, card
+    @property
+    def toolkit(self) -> Toolkit:
+        return self.profile.toolkit.suited_to(self.card.capability)
+
+    def open(self, card: Card, profile: Profile) -> None:
+        self.card, self.profile = card, profile
+        self.blas_workspaces = BlasWorkspaces(card, profile.blas)
+        RUNTIME.use_allocator_behaviour(profile.allocator)
         earlier, RUNTIME.selection = RUNTIME.selection, native
         if RUNTIME.initialized:  # `gputwin.cuda` came first.
             native.set_device(earlier.device())
@@ -35,29 +49,45 @@ class Bridge:
                 native.set_stream_id(device, earlier.stream_id(device))
 
     def start_driver(self) -> Driver:
-        self.native.note_driver_started()
+        native.watch_for_forks()
         return RUNTIME.start_driver()
 
     def session(self) -> Session:
         session = RUNTIME.session()
         if not self._connected:
             self.start_driver()
-            self.native.connect(session.allocator, list(map(state_address, session.generators)))
-            session.allocator.fetch_freed = self.native.hand_over_freed
-            session.monitor.connect(self.native)
-            RUNTIME.tracer.on_change = self.native.set_tracing
-            self.native.set_tracing(bool(RUNTIME.tracer.sinks))
+            native.connect(session.allocator, list(map(state_address, session.generators)))
+            session.allocator.fetch_freed = native.flush_frees
+            session.monitor.connect(native)
+            RUNTIME.tracer.on_change = native.set_tracing
+            native.set_tracing(bool(RUNTIME.tracer.sinks))
             if session.leaks:
-                holders.teach(session.leaks)
-            atexit.register(self._quiesce, session)
+                holders.connect(session.leaks)
+            atexit.register(self._drain_autograd_threads, session)
             self._connected = True
         return session
 
-    def _quiesce(self, session: Session) -> None:
-        if RUNTIME.initialized and self.native.autograd_has_started():
+    def set_default_attention_order(self) -> None:
+        """PyTorch does this at its first choice, overwriting any priority that was set before."""
+        if self._attention_order_is_set:
+            return
+        self._attention_order_is_set = True
+        cudnn_first = self.card.capability[0] in self.profile.attention.cudnn_first_majors
+        if cudnn_first and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1":
+            names = (
+                "CUDNN_ATTENTION",
+                "FLASH_ATTENTION",
+                "EFFICIENT_ATTENTION",
+                "MATH",
+                "OVERRIDEABLE",
+            )
+            torch._C._set_sdp_priority_order([int(getattr(torch._C._SDPBackend, n)) for n in names])
+
+    def _drain_autograd_threads(self, session: Session) -> None:
+        if RUNTIME.initialized and native.autograd_has_started():
             with torch._C._DisableTorchDispatch():
                 for device in filter(session.driver.has_context, range(session.device_count)):
-                    self.native.drain_autograd_thread(device)
+                    native.drain_autograd_thread(device)
 
 
 BRIDGE = Bridge()
@@ -67,7 +97,7 @@ def caveat(text: str, unit: str = "") -> None:
     RUNTIME.record.caveat(text, unit)
 
 
-def translate(error: BaseException) -> BaseException:
+def translate_error(error: BaseException) -> BaseException:
     """The runtime's error, as the type that PyTorch would raise."""
     translated: BaseException
     if isinstance(error, OutOfMemoryError):
@@ -75,7 +105,7 @@ def translate(error: BaseException) -> BaseException:
             observer(*error._facts)
         translated = torch.OutOfMemoryError(str(error))
     elif isinstance(error, DriverError):
-        translated = torch.AcceleratorError(str(error))
+        translated = torch.AcceleratorError(f"{error}{BRIDGE.profile.cuda_error_advice}")
         translated.error_code = error.error_code  # type: ignore[attr-defined]
     else:
         return error
@@ -88,7 +118,7 @@ def with_torch_errors(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except (OutOfMemoryError, DriverError) as error:
-            raise translate(error) from None
+            raise translate_error(error) from None
 
     return translating
 

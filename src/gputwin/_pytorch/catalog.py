@@ -15,11 +15,16 @@ class Entry(NamedTuple):
     name: str  # With its overload, as in "add.Tensor".
     keys: list[str]
     same_device: bool  # Its generated wrapper insists on one device for all tensors.
-    structured: bool  # It belongs to a family that works out shapes apart from computing.
-    delegate: str  # The family's out= operator, if this one returns new tensors.
+    structured: bool  # It has a meta function, which works out shapes apart from computing.
+    delegate: str  # The out= operator that it calls, if it is structured and functional.
     signature: str  # What its functional, in-place and out= forms share.
-    waits: bool  # The shape or the value of its result depends on data.
+    depends_on_data: bool  # The shape or the value of its result depends on data.
     pointwise: bool
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of its arguments, less those for `out=`."""
+        return self.signature.partition("(")[2].removesuffix(")").split(",")
 
 
 def read_installed() -> list[Entry]:
@@ -51,6 +56,6 @@ def _entry(name: str, function: dict[str, Any], functions: dict[str, Any]) -> En
         structured=inherits or function.get("structured", False),
         delegate=delegate if inherits and not base.endswith("_") else "",
         signature=f"{base.rstrip('_')}({inputs})",
-        waits="dynamic_output_shape" in tags or "data_dependent_output" in tags,
+        depends_on_data="dynamic_output_shape" in tags or "data_dependent_output" in tags,
         pointwise="pointwise" in tags,
     )

@@ -13,14 +13,17 @@ def torch_build() -> str:
         import torch
     except (ImportError, OSError) as error:
         raise SetupError(f"it is installed, but importing it fails: {error}") from error
-    from gputwin._pytorch import build
+    from gputwin._pytorch import compat
 
-    build.require_supported_torch()
-    return f"{torch.__version__}, the {'CUDA' if torch._C._has_cuda else 'CPU'} wheel"
+    profile = compat.profile()
+    wheel = f"{compat.version()}, the {'CUDA' if torch._C._has_cuda else 'CPU'} wheel"
+    if compat.is_newer_than_known():
+        return f"{wheel} (newer than this gputwin, which will imitate {profile})"
+    return wheel
 
 
 def compiler() -> str:
-    from gputwin._pytorch import build
+    from gputwin._pytorch.native import build
 
     try:
         return " ".join(build.find_compiler())
@@ -31,7 +34,7 @@ def compiler() -> str:
 
 
 def bridge() -> str:
-    from gputwin._pytorch import build
+    from gputwin._pytorch.native import build
 
     activation.activate(None, None, None, None)
     return str(build.folder())

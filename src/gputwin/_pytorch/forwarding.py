@@ -22,4 +22,4 @@ def lookup(module: str, name: str) -> Any:
 def reductions() -> Any:
     if importlib.util.find_spec("torch") is None:
         raise SetupError(f"Sharing a tensor needs PyTorch. {activation.NO_TORCH}")
-    return importlib.import_module("gputwin._pytorch.reductions")
+    return importlib.import_module("gputwin._pytorch.tensor_sharing")

@@ -12,15 +12,16 @@ _MOST_NODES = 200_000
 _Base = torch._C.TensorBase
 
 
-def teach(leaks: Leaks) -> None:
+def connect(leaks: Leaks) -> None:
     leaks.holders |= dict.fromkeys((torch.Tensor, torch.nn.Parameter), _block_of)
     leaks.reach, leaks.count_reuse = _gradients_blocks, _count_reuse
 
 
 def _block_of(tensor: Any) -> int:
-    """A tensor that autograd has saved keeps its Python object, though no code can name it."""
+    """The tensor's address, or 0 if only autograd holds it, which keeps its Python object alive."""
     with torch._C.DisableTorchFunction():
-        # The caller's list and loop, this argument, the count's own, and one from C++ if it shares.
+        # Five references are not the program's: the caller's list and loop variable, this
+        # argument, that of `getrefcount`, and the one from C++.
         return 0 if tensor._use_count() > 1 and sys.getrefcount(tensor) <= 5 else _start(tensor)
 
 

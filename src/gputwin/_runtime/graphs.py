@@ -1,5 +1,6 @@
 """Capturing a stream's work into a graph with a memory pool of its own, and replaying it."""
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from gputwin._runtime.allocator.blocks import PoolId
 from gputwin._runtime.graph_rng import RngTensors
 from gputwin._runtime.runtime import RUNTIME, Session
 from gputwin._runtime.streams import Capture, Stream
-from gputwin._runtime.tracing import now
 
 _MODES = {mode.name.lower(): mode for mode in CaptureMode}
 
@@ -86,14 +86,12 @@ class Graph:
     def replay(self) -> None:
         if not (self.handle and self._stream and self.capture):
             raise RuntimeError("capture_end() must have been called before calling instantiate")
-        session, start = RUNTIME.session(), now()
+        session = RUNTIME.session()
         stream = session.current_stream(self._stream.device)
         for action in self.capture.before_replay:
             action()
-        if not stream.capture:
-            session.monitor.replay(stream.key, self.capture.recording)
-        session.driver.graph_launch(stream.device, self.handle, stream.handle)
-        stream.trace("graph", "graph replay", start, now())
+        launch = functools.partial(session.driver.graph_launch, stream.device, self.handle)
+        stream.launch("graph", "graph replay", launch, graph=self.capture.recording)
 
     def pool(self) -> PoolId:
         if not (self.handle and self._pool):

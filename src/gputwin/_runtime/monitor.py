@@ -1,18 +1,20 @@
-"""Feeding the checks with all that streams do. Streams are named by their keys.
+"""Feeding the checks and the trace with all that streams do. Streams are named by their keys.
 
 Only a virtual GPU is checked: on a real one, other libraries launch and wait unseen.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from gputwin._checks.history import Access, History, Life
 from gputwin._checks.order import Clock, join
 from gputwin._checks.regions import Region
 from gputwin._runtime.allocator.caching import CachingAllocator
 from gputwin._runtime.allocator.gate import GATE
-from gputwin._runtime.probe import FREE, NoProbe, Probe
+from gputwin._runtime.probe import NoProbe, Probe
 from gputwin._runtime.reporter import Reporter
+from gputwin._runtime.tracing import Span, Tracer, now
 from gputwin._runtime.transit import Transit
+from gputwin._runtime.work import Recording, Work
 
 _DEVICES = 64
 
@@ -21,24 +23,17 @@ def stream_key(device: int, id: int) -> int:
     return id * _DEVICES + device
 
 
-class Recording:
-    """What a captured graph does. Its streams are checked against each other as it is captured."""
-
-    def __init__(self) -> None:
-        self.history = History()
-        self.uses: dict[object, Access] = {}
-        self.inputs: dict[Life, Access] = {}  # Memory that the program must keep alive for it.
-        self.host_uses: list[Access] = []
-
-
 class Monitor:
-    def __init__(self, allocator: CachingAllocator, reporter: Reporter, enabled: bool) -> None:
+    def __init__(
+        self, allocator: CachingAllocator, reporter: Reporter, tracer: Tracer, enabled: bool
+    ) -> None:
         self.probe: Probe = NoProbe()
         self.history = History()
         self.enabled = enabled
         self.reporter = reporter
         self._guards: dict[int, Callable[[Access], None]] = {}
         self._allocator = allocator
+        self._tracer = tracer
         self.here = allocator.history.stacks.here
         self._transit = Transit(reporter, self.here, lambda ranges: self.probe.watch_host(ranges))
         self._recordings: dict[int, Recording] = {}
@@ -66,32 +61,44 @@ class Monitor:
         """Such a stream and the default one wait for each other."""
         self.drain()
         self._blocking.add(stream)
-        self.probe.set_quiet(-1)
+        self.probe.set_batched_stream(-1)
 
-    # Accesses
+    # Work
+
+    def submit(self, work: Work) -> None:
+        """All device work passes through here: one piece at a time, or in batches from `drain`."""
+        if work.run is None:
+            self._check_work(work)
+        else:
+            if self.enabled:
+                with GATE:
+                    self.drain()
+                    work.serial, work.site = self.probe.advance(1), self.here()
+                    self._check_work(work)
+                    self._choose_batched_stream(work.stream)
+            work.start = now()
+            work.run()
+            work.end = now()
+        if work.start:
+            self.trace(work.kind, work.name, work.stream, work.start, work.end)
 
     def drain(self) -> None:
+        """Submit the work that the bridge has batched."""
         with GATE:
             latest = None
-            for serial, stream, site, use, parts in self.probe.take():
-                if use == FREE:
-                    self._end_life(parts[0], site)
+            for kind, name, stream, reads, writes, serial, site, start, end in self.probe.take():
+                if kind == "free":
+                    self._end_life(Region(*writes[0]).base, site)
                 else:
-                    self._add(stream, serial, site, bool(use), Region(*parts))
+                    read, written = [Region(*r) for r in reads], [Region(*r) for r in writes]
+                    self.submit(Work(kind, name, stream, read, written, serial, site, start, end))
                     latest = stream
             if latest is not None:
-                self._choose_quiet(latest)
+                self._choose_batched_stream(latest)
 
-    def launch(self, stream: int, reads: Iterable[Region], writes: Iterable[Region]) -> None:
-        if self.enabled:
-            with GATE:
-                self.drain()
-                serial, site = self.probe.advance(1), self.here()
-                for write, regions in (False, reads), (True, writes):
-                    for region in regions:
-                        if region.run:
-                            self._add(stream, serial, site, write, region)
-                self._choose_quiet(stream)
+    def trace(self, kind: str, name: str, stream: int, start: int, end: int) -> None:
+        if self._tracer.sinks and stream not in self._recordings and kind != "temporary":
+            self._tracer.add(Span(kind, name, stream % _DEVICES, self._name_of(stream), start, end))
 
     def copy_pinned(self, stream: int, region: Region, download: bool) -> None:
         """The host's end of a copy whose other end has just been launched."""
@@ -113,7 +120,7 @@ class Monitor:
         with GATE:
             self.drain()
             self._guards[base] = guard
-            self.probe.set_quiet(-1)
+            self.probe.set_batched_stream(-1)
 
     def unguard(self, base: int, size: int) -> None:
         with GATE:
@@ -125,9 +132,9 @@ class Monitor:
 
     def mark(self, stream: int) -> Clock:
         with GATE:
-            now = self.probe.advance(0)
-            self._take_turn(stream, now)
-            return self._history_of(stream).order.mark(stream, now)
+            serial = self.probe.advance(0)
+            self._take_turn(stream, serial)
+            return self._history_of(stream).order.mark(stream, serial)
 
     def wait(self, stream: int, clock: Clock) -> None:
         with GATE:
@@ -158,28 +165,8 @@ class Monitor:
                     self._recordings[stream] = recording
                 else:
                     del self._recordings[stream]
-            self.probe.set_quiet(-1)
+            self.probe.set_batched_stream(-1)
             self.probe.set_capturing(list(self._recordings))
-
-    def replay(self, stream: int, recording: Recording) -> None:
-        """To the streams around it, a graph is one kernel."""
-        if not self.enabled:
-            return
-        with GATE:
-            self.drain()
-            serial, site = self.probe.advance(1), self.here()
-            self._take_turn(stream, serial - 1)
-            for life, use in recording.inputs.items():
-                if life.freed:
-                    self.reporter.stale_input(use, life.site, site)
-            for use in recording.uses.values():
-                if not (use.life in recording.inputs and use.life.freed):
-                    self._check(
-                        self.history, Access(stream, serial, site, use.write, use.region, None)
-                    )
-            for use in recording.host_uses:
-                self._use_pinned(Access(stream, serial, site, use.write, use.region, None))
-            self._choose_quiet(stream)
 
     # The allocator's `Observer`
 
@@ -206,6 +193,31 @@ class Monitor:
         recording = self._recordings.get(stream)
         return recording.history if recording else self.history
 
+    def _name_of(self, stream: int) -> str:
+        if stream not in self.reporter.stream_names:
+            self.name_stream(stream)
+        return self.reporter.stream_names[stream]
+
+    def _check_work(self, work: Work) -> None:
+        for write, regions in (False, work.reads), (True, work.writes):
+            for region in regions:
+                if region.run:
+                    self._add(work.stream, work.serial, work.site, write, region)
+        if work.graph and work.stream not in self._recordings:
+            self._check_replay(work.stream, work.serial, work.site, work.graph)
+
+    def _check_replay(self, stream: int, serial: int, site: int, graph: Recording) -> None:
+        """To the streams around it, a graph is one kernel."""
+        self._take_turn(stream, serial - 1)
+        for life, use in graph.inputs.items():
+            if life.freed:
+                self.reporter.stale_input(use, life.site, site)
+        for use in graph.uses.values():
+            if not (use.life in graph.inputs and use.life.freed):
+                self._check(self.history, Access(stream, serial, site, use.write, use.region, None))
+        for use in graph.host_uses:
+            self._use_pinned(Access(stream, serial, site, use.write, use.region, None))
+
     def _add(self, stream: int, serial: int, site: int, write: bool, region: Region) -> None:
         life = self._lives.get(region.base) or self._lives.setdefault(region.base, Life())
         access = Access(stream, serial, site, write, region, life)
@@ -225,24 +237,25 @@ class Monitor:
     def _check(self, history: History, access: Access) -> None:
         if rival := history.add(access):
             for stream in rival.stream, access.stream:
-                if stream not in self.reporter.stream_names:
-                    self.name_stream(stream)
+                self._name_of(stream)
             self.reporter.race(rival, access)
 
     def _use_pinned(self, access: Access) -> None:
         self._check(self.history, access)
         self._transit.begin(access, self._allocator.owns_pinned(access.region.base))
 
-    def _take_turn(self, stream: int, now: int) -> None:
+    def _take_turn(self, stream: int, serial: int) -> None:
         if self._blocking:
             order, default = self.history.order, stream % _DEVICES
             own = [other for other in self._blocking if other % _DEVICES == default]
             for other in own if stream == default else [default] if stream in own else []:
-                order.wait(stream, order.mark(other, now))
+                order.wait(stream, order.mark(other, serial))
 
-    def _choose_quiet(self, stream: int) -> None:
+    def _choose_batched_stream(self, stream: int) -> None:
         special = self._blocking or self._guards or stream in self._recordings
-        self.probe.set_quiet(stream if not special and self.history.order.leads(stream) else -1)
+        self.probe.set_batched_stream(
+            stream if not special and self.history.order.leads(stream) else -1
+        )
 
     def _note_free(self, address: int) -> None:
         if address in self._lives:

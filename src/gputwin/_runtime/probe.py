@@ -1,22 +1,25 @@
 """How kernels that are launched from C++ reach the checks."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
-FREE = 2  # As a use. A read is 0, and a write is 1.
-Row = tuple[int, int, int, int, tuple[Any, ...]]  # Serial, stream, site, use, and a Region's parts.
+from gputwin._checks.regions import Repeats
+
+RegionFields = tuple[int, int, int, Repeats]
+# The fields of a `Work`, from `kind` to `end`. A free has the kind "free", and writes its block.
+WorkFields = tuple[str, str, int, list[RegionFields], list[RegionFields], int, int, int, int]
 
 
 class Probe(Protocol):
-    """The PyTorch bridge is one: see `native/access_log.h`. Streams are named by their keys."""
+    """The PyTorch bridge is one: see `native/work/submit.h`. Streams are named by their keys."""
 
-    def take(self) -> list[Row]:
-        """The accesses and frees since the last call, in order."""
+    def take(self) -> list[WorkFields]:
+        """The work and the frees since the last call, in order."""
 
     def advance(self, launches: int, /) -> int:
         """Count further launches, and return the latest one's number."""
 
-    def set_quiet(self, stream: int, /) -> None:
-        """Only this stream's accesses may wait to be taken."""
+    def set_batched_stream(self, stream: int, /) -> None:
+        """Only this stream's work may wait to be taken. With -1, none may."""
 
     def set_capturing(self, streams: list[int], /) -> None: ...
 
@@ -34,7 +37,7 @@ class NoProbe:
 
     _serial = 0
 
-    def take(self) -> list[Row]:
+    def take(self) -> list[WorkFields]:
         return []
 
     def advance(self, launches: int) -> int:
@@ -44,4 +47,4 @@ class NoProbe:
     def _ignore(self, *arguments: object) -> None:
         pass
 
-    set_quiet = set_capturing = set_tracing = watch_frees = watch_host = _ignore
+    set_batched_stream = set_capturing = set_tracing = watch_frees = watch_host = _ignore

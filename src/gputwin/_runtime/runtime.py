@@ -43,7 +43,7 @@ class Session:
         self.shared_rng_tensors = SharedPairs()
         virtual = self.driver.name == "virtual"
         reporter = Reporter(lambda: runtime.record, self.allocator.history.stacks)
-        self.monitor = Monitor(self.allocator, reporter, virtual)
+        self.monitor = Monitor(self.allocator, reporter, runtime.tracer, virtual)
         self.leaks = Leaks(self.allocator, reporter) if virtual else None
         self.streams = Streams(self.driver, self.allocator, self.monitor, runtime.tracer)
         self.sharing = Sharing(self.streams, self.current_stream)

@@ -10,8 +10,9 @@ from gputwin._checks.order import Clock
 from gputwin._checks.regions import Region
 from gputwin._drivers.protocol import Driver
 from gputwin._runtime.allocator.caching import CachingAllocator
-from gputwin._runtime.monitor import Monitor, Recording, stream_key
-from gputwin._runtime.tracing import Span, Tracer, now
+from gputwin._runtime.monitor import Monitor, stream_key
+from gputwin._runtime.tracing import Tracer, now
+from gputwin._runtime.work import Recording, Work
 
 LEGACY, PER_THREAD = 1, 2  # CUDA's other handles for default streams.
 
@@ -67,30 +68,24 @@ class Stream:
         table.driver.stream_synchronize(self.device, self.handle)
         table.waited(clock, "a stream", start)
 
-    def submit(
+    def launch(
         self,
         kind: str,
         name: str,
         call: Callable[[int], object],
         reads: Iterable[Region] = (),
         writes: Iterable[Region] = (),
+        graph: Recording | None = None,
     ) -> None:
-        """Give the stream work. `call` asks the driver for it, and gets the stream's handle."""
-        start = now()
-        call(self.handle)
-        self.table.monitor.launch(self.key, reads, writes)
+        """Submit work to this stream. `call` asks the driver for it, with the stream's handle."""
+        work = Work(kind, name, self.key, reads, writes, run=lambda: call(self.handle), graph=graph)
+        self.table.monitor.submit(work)
         if self.capture:
             self.capture.batch = None
-        self.trace(kind, name, start, now())
-
-    def trace(self, kind: str, name: str, start: int, end: int) -> None:
-        if self.table.tracer.sinks and not self.capture:
-            track = self.table.monitor.reporter.stream_names[self.key]
-            self.table.tracer.add(Span(kind, name, self.device, track, start, end))
 
     def sleep(self, cycles: int) -> None:
         self.table.allocator.settle()
-        self.submit("kernel", "sleep", lambda to: self.table.driver.sleep(self.device, to, cycles))
+        self.launch("kernel", "sleep", lambda to: self.table.driver.sleep(self.device, to, cycles))
 
     def wait_event(self, event: "Event") -> None:
         if not event.handle:
@@ -102,7 +97,7 @@ class Stream:
             event.capture.join(self)
         if event.capture is self.capture:
             table.monitor.wait(self.key, event.clock)
-        self.trace("wait", f"wait for {event.origin}", start, now())
+        table.monitor.trace("wait", f"wait for {event.origin}", self.key, start, now())
 
     def wait_stream(self, other: "Stream") -> None:
         event = Event()

@@ -89,11 +89,13 @@ def launch(
         views[position] = arrays.view(
             storage.data_ptr(), len(storage), storage.dtype, owner, access[id(storage)]
         )
-    stream.submit(
+    read, written = ([storage._region() for storage in group] for group in declared)
+    stream.launch(
         "kernel",
         getattr(kernel, "__name__", "kernel"),
         lambda to: session.driver.launch(stream.device, to, lambda: kernel(*views)),
-        *([storage._region() for storage in group] for group in declared),
+        read,
+        written,
     )
 
 

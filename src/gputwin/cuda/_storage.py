@@ -119,11 +119,11 @@ class Storage:
         if size and source._device != self._device:
             ends = source._device, self._address, self._device, source._address
             sender = transfers.begin_peer_copy(session, self._device, source._device)
-            sender.submit("copy", "Memcpy PtoP", partial(driver.copy_peer, *ends, size), *uses)
+            sender.launch("copy", "Memcpy PtoP", partial(driver.copy_peer, *ends, size), *uses)
             transfers.end_peer_copy(session, self._device, source._device)
         elif size and distance:
             call = partial(driver.copy, self._device, self._address, source._address, size)
-            self._stream().submit("copy", "Memcpy DtoD", call, *uses)
+            self._stream().launch("copy", "Memcpy DtoD", call, *uses)
         return self
 
     def fill_(self, value: complex) -> Self:
@@ -134,7 +134,7 @@ class Storage:
 
         def write(offset: int, word: bytes, count: int) -> None:
             call = partial(fill, self._device, self._address + offset, word, count)
-            stream.submit("kernel", "Memset", call, writes=[self._region()])
+            stream.launch("kernel", "Memset", call, writes=[self._region()])
 
         words = [pattern[start : start + 4] for start in range(0, len(pattern), 4)]
         if len(set(words)) == 1:
@@ -306,9 +306,9 @@ class Storage:
         ends = (host, self._address) if download else (self._address, host)
         call = partial(session.driver.copy, self._device, *ends, self.nbytes())
         if download:
-            stream.submit("copy", "Memcpy DtoH", call, reads=[self._region()])
+            stream.launch("copy", "Memcpy DtoH", call, reads=[self._region()])
         else:
-            stream.submit("copy", "Memcpy HtoD", call, writes=[self._region()])
+            stream.launch("copy", "Memcpy HtoD", call, writes=[self._region()])
         region = Region(host, host, self.nbytes())
         transfers.end_host_copy(session, self._device, region, download, non_blocking, True)
 

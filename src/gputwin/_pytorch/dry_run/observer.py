@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.dry_run import loops
 from gputwin._pytorch.dry_run.stopping import Program
+from gputwin._pytorch.native import bridge as native
 from gputwin._runtime.allocator.stacks import Stack
 from gputwin._runtime.places import users_frames, users_line
 from gputwin._runtime.record import Progress
@@ -41,7 +42,7 @@ class Observer:
         self.note_launches = program.note_launches
 
     def connect(self) -> None:
-        BRIDGE.native.observe_dry_run(self)
+        native.observe_dry_run(self)
         for name in "numpy", "tolist", "__dlpack__":
             setattr(torch.Tensor, name, self._noting_reads(getattr(torch.Tensor, name)))
 
@@ -104,8 +105,8 @@ class Observer:
         def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 with torch._C.DisableTorchFunction():
-                    if tensor.is_cpu and not BRIDGE.native.is_real(tensor):
-                        BRIDGE.native.fill_stand_ins(tensor)
+                    if tensor.is_cpu and not native.is_real(tensor):
+                        native.fill_stand_ins(tensor)
                         self.note_download()
             return method(tensor, *args, **kwargs)
 

@@ -15,8 +15,9 @@ from typing import IO, Any
 import torch
 
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.dry_run.stopping import Program
+from gputwin._pytorch.native import bridge as native
 from gputwin._runtime.record import Progress
 from gputwin._runtime.runtime import RUNTIME
 
@@ -57,9 +58,9 @@ def _bytes_of(storage: Any) -> Any:
 
 def _is_large_and_skipped(data: Any) -> bool:
     if isinstance(data, torch.UntypedStorage):
-        return bool(data.nbytes() > _SMALL and not BRIDGE.native.is_real(_bytes_of(data)))
+        return bool(data.nbytes() > _SMALL and not native.is_real(_bytes_of(data)))
     is_tensor = isinstance(data, torch.Tensor)
-    return bool(is_tensor and not BRIDGE.native.is_real(data) and data.nbytes > _SMALL)
+    return bool(is_tensor and not native.is_real(data) and data.nbytes > _SMALL)
 
 
 class _Archive:
@@ -93,7 +94,7 @@ def _patch_zip_format(omits: Callable[[Any], bool]) -> None:
         def read(name: str, size: int, kind: type) -> Any:
             if name not in omitted:
                 return reader.get_storage_from_record(name, size, kind)
-            BRIDGE.native.mark_skipped(data := _bytes_of(torch.UntypedStorage(size)))
+            native.mark_skipped(data := _bytes_of(torch.UntypedStorage(size)))
             return data
 
         def locate(method: Callable[[str], int], name: str) -> int:
@@ -127,7 +128,7 @@ def _patch_legacy_format(omits: Callable[[Any], bool]) -> None:
             start, length = offset, os.pread(file.fileno(), _LENGTH.size, offset)
         if length == _OMITTED_LENGTH:
             file.seek(start + _LENGTH.size)
-            BRIDGE.native.mark_skipped(_bytes_of(storage))
+            native.mark_skipped(_bytes_of(storage))
             return storage
         if offset is None:
             file.seek(start)

@@ -1,16 +1,18 @@
-// The bridge's one translation unit. PyTorch's headers take longer to parse than all of these
-// files, so each is a header.
-#include "hooks.h"
-#include "pointwise.h"
-#include "dry_host.h"
-#include "primitives.h"
-#include "collectives.h"
-#include "stubs.h"
-#include "legacy_types.h"
-#include "host_watch.h"
-
+// The module that Python imports. `bridge.pyi` declares and explains all that is bound here.
+//
+// This is the only translation unit, since PyTorch's headers take far longer to parse than all of
+// these files. `build.py` spreads the code generation over the cores.
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/engine.h>
+
+#include "dispatch/pointwise.h"
+#include "dispatch/primitives.h"
+#include "dispatch/stubs.h"
+#include "distributed/collectives.h"
+#include "dry_run/cpu_operator.h"
+#include "runtime/hooks.h"
+#include "runtime/legacy_types.h"
+#include "work/host_watch.h"
 
 namespace gputwin {
 
@@ -22,7 +24,7 @@ struct EngineProbe : torch::autograd::Engine {
 };
 
 // A device's autograd thread may still be dropping tensors when `backward()` has returned. If it
-// asks for the GIL while Python shuts down, the process aborts. This waits for it to be through.
+// asks for the GIL while Python shuts down, the process aborts. This waits until it is idle.
 void drain_autograd_thread(int device) {
   py::gil_scoped_release released;
   c10::InferenceMode normal(false);
@@ -30,14 +32,16 @@ void drain_autograd_thread(int device) {
   leaf.backward(leaf.detach());
 }
 
-// Replacing the CUDA wheel's kernels is the point, so PyTorch's warning about it is dropped.
-struct Silence : c10::WarningHandler {
+// Replacing the CUDA wheel's kernels is intended, so PyTorch's warning about it is dropped.
+class WithoutWarnings : c10::WarningHandler {
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
   void process(const c10::Warning&) override {}
 };
 
-void install(py::object backend, py::object frame_hook_setter) {
-  interpreter.backend = backend.release();
-  interpreter.set_frame_hook = frame_hook_setter.release();
+void install(py::object python_backend, py::object set_frame_hook) {
+  interpreter.set_frame_hook = set_frame_hook.release();
+  interpreter.translate_error = py::object(python_backend.attr("translate_error")).release();
+  backend = Backend(python_backend.release());
   install_devices();
   install_allocators();
   install_hooks();
@@ -45,15 +49,14 @@ void install(py::object backend, py::object frame_hook_setter) {
 }
 
 void register_operators(std::vector<Spec> specs) {
-  Silence silence;
-  c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  WithoutWarnings quietly;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (Spec& spec : specs) {
     c10::OperatorName name = parse_name(spec.name);
     c10::DispatchKey key = c10::parseDispatchKey(spec.key);
     std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op) continue;
-    auto make = spec.key == "CPU"      ? boxed<DryHostOperator>
+    auto make = spec.key == "CPU"      ? boxed<DryCpuOperator>
                 : spec.plain_pointwise ? pointwise
                                        : boxed<Operator>;
     new c10::RegistrationHandleRAII(dispatcher.registerImpl(name, key, make(std::move(spec), *op),
@@ -61,36 +64,104 @@ void register_operators(std::vector<Spec> specs) {
   }
 }
 
-void register_primitives() {
-  Silence silence;
-  c10::WarningUtils::WarningHandlerGuard quietly(&silence);
-  install_primitives();
-}
-
-}  // namespace gputwin
-
-PYBIND11_MODULE(gputwin_bridge, module) {
-  using namespace gputwin;
+// These run once, so the compiler need not spend time on making them fast.
+[[gnu::cold]] void bind_setup(py::module_& module) {
   module.def("autograd_has_started", &EngineProbe::started);
   module.def("drain_autograd_thread", &drain_autograd_thread);
-  module.def("before_backward", &before_backward);
+  module.def("wrap_run_backward", &wrap_run_backward);
   module.def("install", &install);
-  module.def("register_operators", &register_operators);
-  module.def("register_primitives", &register_primitives);
-  module.def("enable_legacy_type", &enable_legacy_type);
   module.def("connect", [](py::object allocator, std::vector<uintptr_t> generator_states) {
     connect_allocator(allocator);
     connect_generators(generator_states);
-    device_count = generator_states.size();
+    process.device_count = generator_states.size();
   });
-  module.def("note_driver_started", &watch_for_forks);
+  module.def("watch_for_forks", &watch_for_forks);
   module.def("init_aten", [] { at::globalContext().lazyInitDevice(at::kCUDA); });
-  module.def("hand_over_freed", &hand_over_freed);
-  module.def("event_at", [](uintptr_t id) {
-    return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(id));
+  module.def("enable_legacy_type", &enable_legacy_type);
+  module.def("define_collectives", &define_collectives);
+}
+
+[[gnu::cold]] void bind_operators(py::module_& module) {
+  py::enum_<Route>(module, "Route")
+      .value("COMPOSITE", Route::Composite)
+      .value("DIRECT", Route::Direct)
+      .value("HOST", Route::Host)
+      .value("PYTHON", Route::Python);
+  py::enum_<When>(module, "When")
+      .value("ALWAYS", When::Always)
+      .value("HALF", When::Half)
+      .value("DETERMINISTIC", When::Deterministic)
+      .value("TF32", When::Tf32);
+  py::enum_<Indexing>(module, "Indexing")
+      .value("NONE", Indexing::None)
+      .value("SLICES", Indexing::Slices)
+      .value("ELEMENTS", Indexing::Elements)
+      .value("LIST", Indexing::List);
+  py::enum_<ScratchStep>(module, "ScratchStep")
+      .value("ALLOC", ScratchStep::Alloc)
+      .value("FREE", ScratchStep::Free)
+      .value("RESULT", ScratchStep::Result)
+      .value("HOST_RESULT", ScratchStep::HostResult)
+      .value("BLAS_WORKSPACE", ScratchStep::BlasWorkspace);
+  py::enum_<Primitive>(module, "Primitive")
+      .value("EMPTY", Primitive::Empty)
+      .value("EMPTY_STRIDED", Primitive::EmptyStrided)
+      .value("ZERO_TENSOR", Primitive::ZeroTensor)
+      .value("SET_EMPTY", Primitive::SetEmpty)
+      .value("COPY", Primitive::Copy)
+      .value("RECORD_STREAM", Primitive::RecordStream);
+  py::enum_<HostAccess>(module, "HostAccess")
+      .value("ALWAYS", HostAccess::Always)
+      .value("NEVER", HostAccess::Never)
+      .value("IF_ALL_ON_CPU", HostAccess::IfAllOnCpu);
+  py::class_<Spec>(module, "Spec")
+      .def(py::init<std::string, std::string, Route>())
+      .def_readwrite("delegate", &Spec::delegate)
+      .def_readwrite("plain_pointwise", &Spec::plain_pointwise)
+      .def_readwrite("kernel", &Spec::kernel)
+      .def_readwrite("kernel_when", &Spec::kernel_when)
+      .def_readwrite("widened", &Spec::widened)
+      .def_readwrite("scratch", &Spec::scratch)
+      .def_readwrite("synchronizes", &Spec::synchronizes)
+      .def_readwrite("dropout_probability", &Spec::dropout_probability)
+      .def_readwrite("checks", &Spec::checks)
+      .def_readwrite("check_devices", &Spec::check_devices)
+      .def_readwrite("allows_cpu_scalars", &Spec::allows_cpu_scalars)
+      .def_readwrite("missing_kernels", &Spec::missing_kernels)
+      .def_readwrite("promoting", &Spec::promoting)
+      .def_readwrite("indexing", &Spec::indexing)
+      .def_readwrite("indexed", &Spec::indexed)
+      .def_readwrite("index_dim", &Spec::index_dim)
+      .def_readwrite("index", &Spec::index)
+      .def_readwrite("overwrites_self", &Spec::overwrites_self)
+      .def_readwrite("true_when_skipped", &Spec::true_when_skipped)
+      .def_readwrite("cpu_skippable_from", &Spec::cpu_skippable_from);
+  py::class_<Flags>(module, "Flags")
+      .def_readonly("deterministic", &Flags::deterministic)
+      .def_readonly("deterministic_warn_only", &Flags::deterministic_warn_only)
+      .def_readonly("cudnn", &Flags::cudnn)
+      .def_property_readonly("attention_order", [](const Flags& flags) {
+        return std::vector<int>(flags.attention_order.begin(), flags.attention_order.end());
+      });
+  module.def("register_operators", &register_operators);
+  module.def("register_primitive", [](Primitive primitive, const std::string& name) {
+    WithoutWarnings quietly;
+    register_primitive(primitive, name.c_str());
   });
+  module.def("declare_host_access", &HostWatch::declare);
+  module.def("current_target", [] { return targets.current(); });
+  module.def("invalidate_targets", [] { targets.invalidate(); });
   module.def("default_generator", &default_generator);
   module.def("host_generator", [] { return host_generator(std::nullopt); });
+  module.def("blas_handle", torch::wrap_pybind_function([] {
+               BlasHandle::of_thread().need_workspace(/*lt=*/false);
+               return BlasHandle::of_thread().number();
+             }));
+  module.def("invalidate_blas_workspaces", [] { ++BlasHandle::generation; });
+}
+
+[[gnu::cold]] void bind_memory(py::module_& module) {
+  module.def("flush_frees", &flush_frees);
   module.def("resize_storage", [](at::Storage storage, size_t size) {
     resize_storage(storage.unsafeGetStorageImpl(), size);
   });
@@ -105,33 +176,29 @@ PYBIND11_MODULE(gputwin_bridge, module) {
              [](at::Storage storage) { return storage.unsafeGetStorageImpl()->received_cuda(); });
   module.def("forbid_resizing",
              [](at::Storage storage) { storage.unsafeGetStorageImpl()->set_resizable(false); });
-  module.def("define_collectives", &define_collectives);
-  module.def("launch_outside", &launch_outside);
-  module.def("host_alias", [](const at::Tensor& tensor) {
+  module.def("alias_as_cpu", [](const at::Tensor& tensor) {
     c10::InferenceMode normal(false);
-    return HostView().lend(tensor, true);
+    return CpuAliases().alias_as_cpu(tensor, true);
   });
-  module.def("make_dry", [] { dry = true; });
-  module.def("observe_dry_run", [](py::object observer) { dry_run_observer.connect(observer); });
-  module.def("mark_skipped",
-             [](const at::Tensor& tensor) { skipped.mark(tensor, Value::Skipped); });
-  module.def("fill_stand_ins", [](const at::Tensor& tensor) { skipped.settle(tensor); });
-  module.def("is_large", &is_large);
-  module.def("is_real", [](const at::Tensor& tensor) { return skipped.of(tensor) == Value::Real; });
-  module.def("need_blas_workspace", torch::wrap_pybind_function(&BlasHandle::need_workspace));
-  module.def("forget_blas_workspaces", [] { ++BlasHandle::generation; });
+}
+
+[[gnu::cold]] void bind_work(py::module_& module) {
+  module.def("launch", &launch_python);
+  module.def("event_at", [](uintptr_t id) {
+    return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(id));
+  });
   py::class_<Tape>(module, "Tape")
       .def(py::init<>())
       .def("__call__", torch::wrap_pybind_function_no_gil([](const Tape& tape) { tape.play(); }));
 
   // The runtime's `Probe` protocol.
-  module.def("take", [] { return access_log.take(); });
-  module.def("advance", [](int64_t launches) { return access_log.advance(launches); });
-  module.def("set_quiet", [](int64_t stream) { access_log.set_quiet(stream); });
+  module.def("take", [] { return work_queue.take(); });
+  module.def("advance", [](int64_t launches) { return work_queue.advance(launches); });
+  module.def("set_batched_stream", [](int64_t stream) { work_queue.set_batched_stream(stream); });
   module.def("set_capturing",
-             [](std::vector<int64_t> streams) { access_log.set_capturing(streams); });
-  module.def("set_tracing", [](bool on) { access_log.tracing = on; });
-  module.def("watch_frees", [] { access_log.frees_have_sites = true; });
+             [](std::vector<int64_t> streams) { work_queue.set_capturing(streams); });
+  module.def("set_tracing", [](bool on) { work_queue.tracing = on; });
+  module.def("watch_frees", [] { work_queue.frees_have_sites = true; });
   module.def("watch_host", &HostWatch::watch);
 
   // The runtime's `Selection` protocol.
@@ -139,41 +206,25 @@ PYBIND11_MODULE(gputwin_bridge, module) {
   module.def("set_device", [](int device) { current.device = device; });
   module.def("stream_id", [](int device) { return current.streams.at(device); });
   module.def("set_stream_id", [](int device, int64_t id) { current.streams.at(device) = id; });
+}
 
-  py::enum_<Route>(module, "Route")
-      .value("COMPOSITE", Route::Composite)
-      .value("DIRECT", Route::Direct)
-      .value("HOST", Route::Host)
-      .value("PYTHON", Route::Python);
-  py::enum_<When>(module, "When")
-      .value("ALWAYS", When::Always)
-      .value("HALF", When::Half)
-      .value("DETERMINISTIC", When::Deterministic)
-      .value("TF32", When::Tf32);
-  py::enum_<Mixing>(module, "Mixing")
-      .value("ANY", Mixing::Any)
-      .value("SCALARS", Mixing::Scalars)
-      .value("ASK", Mixing::Ask);
-  py::enum_<Indexing>(module, "Indexing")
-      .value("SLICES", Indexing::Slices)
-      .value("ELEMENTS", Indexing::Elements)
-      .value("LIST", Indexing::List);
-  py::enum_<Step>(module, "Step")
-      .value("TAKE", Step::Take)
-      .value("DROP", Step::Drop)
-      .value("RESULT", Step::Result)
-      .value("ON_HOST", Step::OnHost)
-      .value("BLAS", Step::Blas);
-  py::class_<Spec>(module, "Spec")
-      .def(py::init<std::string, std::string, Route, Mixing>())
-      .def_readwrite("delegate", &Spec::delegate)
-      .def_readwrite("plain_pointwise", &Spec::plain_pointwise)
-      .def_readwrite("kernel", &Spec::kernel)
-      .def_readwrite("kernel_when", &Spec::kernel_when)
-      .def_readwrite("indexing", &Spec::indexing)
-      .def_readwrite("checks", &Spec::checks)
-      .def_readwrite("footprint", &Spec::footprint)
-      .def_readwrite("missing", &Spec::missing)
-      .def_readwrite("widened", &Spec::widened)
-      .def_readwrite("waits", &Spec::waits);
+[[gnu::cold]] void bind_dry_run(py::module_& module) {
+  module.def("make_dry", [] { process.dry = true; });
+  module.def("observe_dry_run",
+             [](py::object observer) { dry_run_observer = DryRunObserver(observer.release()); });
+  module.def("mark_skipped",
+             [](const at::Tensor& tensor) { skipped.mark(tensor, Value::Skipped); });
+  module.def("fill_stand_ins", [](const at::Tensor& tensor) { skipped.fill_stand_ins(tensor); });
+  module.def("is_large", &is_large);
+  module.def("is_real", [](const at::Tensor& tensor) { return skipped.of(tensor) == Value::Real; });
+}
+
+}  // namespace gputwin
+
+PYBIND11_MODULE(bridge, module) {
+  gputwin::bind_setup(module);
+  gputwin::bind_operators(module);
+  gputwin::bind_memory(module);
+  gputwin::bind_work(module);
+  gputwin::bind_dry_run(module);
 }

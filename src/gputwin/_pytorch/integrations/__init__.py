@@ -1,0 +1,13 @@
+"""Libraries that would use a GPU behind the dispatcher's back, in one module each."""
+
+from gputwin._pytorch.integrations import extensions, inductor, nccl, transformers, triton
+from gputwin._pytorch.ops.registration import Registration
+from gputwin._pytorch.patcher import Patcher
+
+
+def apply(patcher: Patcher, registration: Registration) -> None:
+    nccl.apply(patcher)
+    inductor.apply()
+    transformers.apply()
+    triton.apply()
+    extensions.apply(registration)

@@ -1,0 +1,23 @@
+"""The `nccl` backend of `torch.distributed`. It checks as NCCL does, and gloo moves the data."""
+
+import torch
+
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.patcher import Patcher, override
+
+
+def apply(patcher: Patcher) -> None:
+    major, minor, patch = BRIDGE.toolkit.nccl
+    version = major << 32 | minor << 16 | patch
+    patcher.provide(_nccl_version=lambda: version, _nccl_version_suffix=lambda: b"")
+    if not torch.distributed.is_available():
+        return
+    from gputwin._pytorch.integrations.nccl import group
+
+    dist, c10d = torch.distributed, torch.distributed.distributed_c10d
+    for module in torch._C._distributed_c10d, c10d, dist:
+        patcher.add(module, "ProcessGroupNCCL", group.ProcessGroupNCCL)
+    for module in c10d, dist.constants:
+        override(module, "default_pg_nccl_timeout", group.TIMEOUT)
+    override(c10d, "_NCCL_AVAILABLE", True)
+    group.serve_cuda_tensors_for_gloo()

@@ -1,0 +1,142 @@
+// The kernel that is registered in place of each of CUDA's. It checks a call, and sends it along
+// the route that the operator's `Spec` names.
+#pragma once
+
+#include "work/launch.h"
+
+namespace gputwin {
+
+template <class Functor>
+c10::KernelFunction boxed(Spec spec, const c10::OperatorHandle& op) {
+  return c10::KernelFunction::makeFromBoxedKernel(
+      c10::BoxedKernel::makeFromFunctor(std::make_unique<Functor>(std::move(spec), op)));
+}
+
+class Operator final : public c10::OperatorKernel {
+ public:
+  Operator(Spec spec, const c10::OperatorHandle& handle)
+      : kernel_(*new Kernel(std::move(spec), handle)) {
+    if (!spec_.delegate.empty())
+      delegate_ = c10::Dispatcher::singleton().findSchema(parse_name(spec_.delegate));
+    // PyTorch has no kernels of its own for this backend, so its table holds the generic one.
+    if (spec_.route == Route::Composite)
+      composite_.emplace(handle.getComputedKernelForDispatchKey(c10::DispatchKey::VE));
+  }
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    Arguments arguments = kernel_.arguments(*stack);
+    ArgSummary summary = summarize(arguments);
+    DeviceScope on(summary.device);
+    bool already_checked = checked_delegate && *checked_delegate == op;
+    if (already_checked) {
+      checked_delegate = nullptr;
+    } else {
+      check(arguments, summary);
+    }
+    CallSite site;
+    switch (spec_.route) {
+      case Route::Composite: {
+        SkipDelegateChecks skip(delegate_);
+        return composite_->callBoxed(op, keys, stack);
+      }
+      case Route::Direct:
+        return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+      case Route::Host:
+        return Launch(kernel_, *stack, summary, already_checked).run();
+      case Route::Python:
+        return kernel_.call_python_kernel(*stack);
+    }
+  }
+
+ private:
+  static inline thread_local const c10::OperatorHandle* checked_delegate = nullptr;
+
+  // A structured operator has checked its arguments and sized its results when it calls its `out=`
+  // form, which therefore skips both.
+  class SkipDelegateChecks {
+    const c10::OperatorHandle* previous_;
+
+   public:
+    explicit SkipDelegateChecks(const std::optional<c10::OperatorHandle>& op)
+        : previous_(std::exchange(checked_delegate, op ? &*op : nullptr)) {}
+    ~SkipDelegateChecks() { checked_delegate = previous_; }
+  };
+
+  const Kernel& kernel_;  // Never destroyed: a graph may outlive the dispatcher's entry.
+  const Spec& spec_ = kernel_.spec;
+  const std::vector<Kernel::Parameter>& parameters_ = kernel_.parameters;
+  std::optional<c10::OperatorHandle> delegate_;
+  std::optional<c10::SafeKernelFunction> composite_;
+
+  ArgSummary summarize(Arguments arguments) const {
+    ArgSummary summary;
+    std::optional<c10::DeviceIndex> named;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (arguments[i].isDevice()) {
+        c10::Device device = arguments[i].toDevice();
+        if (device.is_cuda()) named = device.index();
+        summary.to_host = !device.is_cuda();
+      }
+      for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+        summary.half |= is_half(tensor.scalar_type());
+        summary.dense &= CpuAliases::is_dense(tensor);
+        c10::Device device = tensor.device();
+        if (device.is_cuda()) {
+          if (summary.device < 0) summary.device = device.index();
+          summary.other_devices |= summary.device != device.index();
+        } else if (device.is_cpu() && tensor.dim() == 0 && !parameters_[i].written) {
+          summary.cpu_scalars = true;
+        } else {
+          summary.other_devices = true;
+        }
+      });
+    }
+    if (named && (*named >= 0 || summary.device < 0)) summary.device = *named;
+    return summary;
+  }
+
+  void check(Arguments arguments, const ArgSummary& summary) const {
+    bool mixed = summary.other_devices || (summary.cpu_scalars && !spec_.allows_cpu_scalars);
+    if (mixed && spec_.check_devices) run_check(spec_.check_devices, arguments);
+    if (!spec_.missing_kernels.empty()) check_dtypes(arguments);
+    for (const auto& [when, function] : spec_.checks)
+      if (Kernel::applies(when, summary)) run_check(function, arguments);
+  }
+
+  void run_check(py::handle function, Arguments arguments) const {
+    WithoutTorchFunction plain;
+    in_python([&] { kernel_.call_rule(function, arguments); });
+  }
+
+  // Raises the error of `AT_DISPATCH_*` if CUDA has no kernel for the inputs' dtypes.
+  void check_dtypes(Arguments arguments) const {
+    c10::SmallVector<at::ScalarType, 4> types;
+    int number_kind = 0;
+    auto kind_of = [](at::ScalarType type) {
+      return (type != at::kBool) + !c10::isIntegralType(type, true) + c10::isComplexType(type);
+    };
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (parameters_[i].out || arguments[i].isNone()) continue;
+      if (parameters_[i].kind == c10::TypeKind::ScalarTypeType) return;
+      if (arguments[i].isScalar() && std::ranges::count(spec_.promoting, i))
+        number_kind = std::max(number_kind, kind_of(arguments[i].toScalar().type()));
+      bool empty = false;
+      for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+        empty |= tensor.numel() == 0;
+        if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+          number_kind = std::max(number_kind, kind_of(tensor.scalar_type()));
+        } else if (std::find(types.begin(), types.end(), tensor.scalar_type()) == types.end()) {
+          types.push_back(tensor.scalar_type());
+        }
+      });
+      if (empty) return;  // CUDA's kernels return before they look at the dtype.
+    }
+    // A Python number may promote the tensor to a type that has a kernel.
+    if (types.empty() || number_kind > kind_of(types[0])) return;
+    for (const auto& [lacking, text] : spec_.missing_kernels)
+      TORCH_CHECK_NOT_IMPLEMENTED(c10::ArrayRef(lacking) != c10::ArrayRef<at::ScalarType>(types),
+                                  text);
+  }
+};
+
+}  // namespace gputwin

@@ -1,0 +1,105 @@
+// A fast path for pointwise operators on tiny tensors, where boxing the arguments and working out
+// the result's shape on the device cost more than all the rest. Other calls go to `Operator`.
+#pragma once
+
+#include "dispatch/operator.h"
+
+namespace gputwin {
+
+template <class... Rest>
+class Pointwise final : public c10::OperatorKernel {
+  using Tensor = at::Tensor;
+  using Signature = Tensor(const Tensor&, const Rest&...);
+  static constexpr int64_t kTiny = 1024;
+
+  const c10::TypedOperatorHandle<Signature> op_;
+  const uint64_t missing_dtypes_;  // A bit for each dtype that CUDA may have no kernel for.
+  const Label& label_;
+  const c10::BoxedKernel general_;
+
+  static uint64_t dtypes_in(const std::vector<MissingKernel>& kernels) {
+    uint64_t bits = 0;
+    for (const auto& [types, text] : kernels)
+      for (at::ScalarType type : types) bits |= 1ull << int(type);
+    return bits;
+  }
+
+  bool qualifies(const at::Scalar&, c10::Device) const { return true; }
+  bool qualifies(const Tensor& tensor, c10::Device device) const {
+    if (tensor.device() != device) return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    return tensor.numel() <= kTiny && tensor.storage().data() &&
+           !(missing_dtypes_ >> int(tensor.scalar_type()) & 1);
+  }
+
+  static const at::Scalar& on_cpu(const at::Scalar& number) { return number; }
+  static Tensor on_cpu(const Tensor& tensor) {
+    return tensor.is_cuda() ? CpuAliases::alias_for_reading(tensor) : tensor;
+  }
+
+  static void add_read(Work&, const at::Scalar&) {}
+  static void add_read(Work& work, const Tensor& tensor) {
+    if (tensor.is_cuda()) work.accesses.emplace_back(Region(tensor), kRead);
+  }
+
+  // Undefined if the CPU's kernel fails. The general path then raises CUDA's error.
+  Tensor on_host(const Tensor& self, const Rest&... rest) const try {
+    InCpuKernel scope;
+    return op_.redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), on_cpu(self),
+                          on_cpu(rest)...);
+  } catch (const c10::Error&) {
+    return {};
+  }
+
+ public:
+  Pointwise(Spec spec, const c10::OperatorHandle& op)
+      : op_(op.typed<Signature>()),
+        missing_dtypes_(dtypes_in(spec.missing_kernels)),
+        label_(*new Label{"kernel", strdup(spec.name.c_str())}),
+        general_(
+            c10::BoxedKernel::makeFromFunctor(std::make_unique<Operator>(std::move(spec), op))) {}
+
+  Tensor operator()(c10::DispatchKeySet keys, const Tensor& self, const Rest&... rest) const {
+    bool plain = self.is_cuda() && work_queue.mode() == Mode::Run && !work_queue.tracing;
+    if (plain && qualifies(self, self.device()) && (qualifies(rest, self.device()) && ...)) {
+      DeviceScope on(self.device().index());
+      if (Tensor host = on_host(self, rest...); host.defined()) {
+        CallSite site;
+        Tensor result;
+        submit(label_, [&](Work& work) {
+          result = CpuAliases::copy_to_device(host);
+          add_read(work, self);
+          (add_read(work, rest), ...);
+          work.accesses.emplace_back(Region(result), kWrite);
+        });
+        return result;
+      }
+    }
+    return c10::impl::BoxedKernelWrapper<Signature>::call(general_, op_, keys, self, rest...);
+  }
+
+  static bool fits(const c10::OperatorHandle& op) {
+    std::vector<c10::TypePtr> wanted{c10::getTypePtr<Tensor>(), c10::getTypePtr<Rest>()...};
+    return op.schema().returns().size() == 1 &&
+           std::ranges::equal(
+               op.schema().arguments(), wanted,
+               [](const auto& given, const auto& type) { return *given.real_type() == *type; });
+  }
+};
+
+template <class... Forms>
+c10::KernelFunction first_that_fits(Spec spec, const c10::OperatorHandle& op) {
+  std::optional<c10::KernelFunction> kernel;
+  ((Forms::fits(op) && kernel
+                           .emplace(c10::KernelFunction::makeFromUnboxedFunctor<false, Forms>(
+                               std::make_unique<Forms>(std::move(spec), op)))
+                           .isValid()) ||
+   ...);
+  return kernel ? *kernel : boxed<Operator>(std::move(spec), op);
+}
+
+inline c10::KernelFunction pointwise(Spec spec, const c10::OperatorHandle& op) {
+  return first_that_fits<Pointwise<>, Pointwise<at::Tensor>, Pointwise<at::Tensor, at::Scalar>>(
+      std::move(spec), op);
+}
+
+}  // namespace gputwin

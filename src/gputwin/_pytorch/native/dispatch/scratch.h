@@ -1,0 +1,139 @@
+// Allocating a kernel's temporaries and results, in the order that its Python rule gives.
+#pragma once
+
+#include <bitset>
+
+#include "dispatch/shapes.h"
+
+namespace gputwin {
+
+enum class ScratchStep {
+  Alloc,          // So many bytes.
+  Free,           // The nth block that was allocated.
+  Result,         // The nth result is allocated now.
+  HostResult,     // The nth result is a CPU tensor, unless a graph is being captured.
+  BlasWorkspace,  // cuBLAS needs its workspace, or cuBLASLt does if the number is 1.
+};
+
+struct ScratchPlan {
+  using Steps = std::vector<std::pair<ScratchStep, int64_t>>;
+  using Answer = std::pair<Steps, std::vector<std::string>>;
+
+  explicit ScratchPlan(Answer answer)
+      : steps(std::move(answer.first)), caveats(std::move(answer.second)) {}
+
+  Steps steps;
+  std::vector<std::string> caveats;  // Noted once a call has proved valid.
+  mutable std::atomic<bool> noted = false;
+};
+
+// cuBLAS has a workspace for each handle and stream. As in `DeviceThreadHandlePool`, each thread
+// has a handle, which is reused once the thread has ended.
+class BlasHandle {
+  static inline auto& mutex_ = *new std::mutex;
+  static inline auto& spare_ = *new std::vector<int>;
+  static inline int made_ = 0;
+
+  // The backend's last answer, which holds until the stream or the workspaces change.
+  struct Answer {
+    int64_t generation = -1, stream = -1;
+    size_t size_per_call = 0;
+  };
+  int number_;
+  Answer blas_, lt_;
+
+  BlasHandle() {
+    std::lock_guard<std::mutex> lock(mutex_);
+    if (spare_.empty()) spare_.push_back(made_++);
+    number_ = spare_.back();
+    spare_.pop_back();
+  }
+  ~BlasHandle() {
+    std::lock_guard<std::mutex> lock(mutex_);
+    spare_.push_back(number_);
+  }
+
+ public:
+  static inline std::atomic<int64_t>
+      generation;  // It changes when workspaces are freed or resized.
+
+  static BlasHandle& of_thread() {
+    static thread_local BlasHandle handle;
+    return handle;
+  }
+
+  int number() const { return number_; }
+
+  // Allocates the workspaces that are kept. Returns the bytes that each call needs besides.
+  size_t need_workspace(bool lt) {
+    Answer& last = lt ? lt_ : blas_;
+    if (last.generation != generation || last.stream != current_stream_key()) {
+      size_t size = backend.need_blas_workspace(number_, current.device, lt);
+      last = {generation, current_stream_key(), size};
+    }
+    return last.size_per_call;
+  }
+};
+
+class Scratch {
+  std::shared_ptr<const ScratchPlan> plan_;
+
+  // A temporary is freed before its kernel's record is complete, so it has a record of its own.
+  static c10::DataPtr allocate_temporary(size_t size) {
+    static constexpr Label kLabel{"temporary", ""};
+    c10::DataPtr block = device_memory.allocate(size);
+    submit(kLabel,
+           [&](Work& work) { work.accesses.emplace_back(Region(block.get(), size), kWrite); });
+    return block;
+  }
+
+ public:
+  Scratch(const Kernel& kernel, Arguments arguments, const ArgSummary& summary) {
+    if (C10_LIKELY(!kernel.spec.scratch) || !summary.dense) return;
+    static auto& plans = *new CacheByShapes<ScratchPlan>;
+    plan_ = plans.get(kernel, arguments, [&] {
+      WithoutTorchFunction plain;
+      InCpuKernel scope;
+      return in_python([&] {
+        return kernel.call_rule(kernel.spec.scratch, arguments).cast<ScratchPlan::Answer>();
+      });
+    });
+  }
+
+  // Moves the results, which are on the stack from `first` on, to the device.
+  void move_results(Stack& stack, size_t first, CpuAliases& aliases) const {
+    size_t count = stack.size() - first;
+    std::bitset<64> moved;
+    auto move = [&](size_t n) {
+      if (n >= count || moved.test(n)) return;
+      moved.set(n);
+      replace_tensors(stack[first + n],
+                      [&](const at::Tensor& result) { return aliases.to_device(result); });
+    };
+    if (plan_) {
+      if (!plan_->caveats.empty() && !plan_->noted.exchange(true))
+        for (const std::string& caveat : plan_->caveats) backend.note_caveat(caveat);
+      std::vector<c10::DataPtr> blocks;
+      for (auto [step, number] : plan_->steps) {
+        if (step == ScratchStep::Alloc) {
+          blocks.push_back(allocate_temporary(number));
+        } else if (step == ScratchStep::Free) {
+          blocks.at(number).clear();
+        } else if (step == ScratchStep::BlasWorkspace) {
+          if (size_t size = BlasHandle::of_thread().need_workspace(number))
+            allocate_temporary(size);
+        } else if (step == ScratchStep::Result || work_queue.is_capturing()) {
+          move(number);
+        } else {
+          moved.set(number);
+          replace_tensors(stack[first + number], [](const at::Tensor& result) {
+            return result.is_meta() ? result.new_zeros(result.sizes(), at::kCPU) : result;
+          });
+        }
+      }
+    }
+    for (size_t n = 0; n < count; ++n) move(n);
+  }
+};
+
+}  // namespace gputwin

@@ -1,0 +1,150 @@
+// The shapes and strides of a kernel's results, found without computing them.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+
+#include "dispatch/kernel.h"
+
+namespace gputwin {
+
+// Hashes all that a call's allocations can depend on. Floating-point arguments are left out for
+// operators that work in place, since an optimizer's step size is new in every call.
+inline void add_shape(Hash& hash, const c10::IValue& value, bool with_floats) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    hash.add(tensor.key_set().raw_repr() + tensor.unsafeGetTensorImpl()->is_wrapped_number());
+    hash.add(int(tensor.scalar_type()) << 16 | tensor.dim() << 8 | tensor.storage_offset() % 16);
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+      hash.add(mix_bits(tensor.size(dim)) + tensor.stride(dim));
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) add_shape(hash, item, with_floats);
+    hash.add(value.toListRef().size());
+  } else if (value.isInt() || value.isBool()) {
+    hash.add(value.isInt() ? value.toInt() * 4 : value.toBool() + 1);
+  } else if (value.isDouble()) {
+    hash.add(with_floats ? std::bit_cast<uint64_t>(value.toDouble()) + 3 : 3);
+  } else {
+    hash.add(value.isString() ? std::hash<std::string>{}(value.toStringRef())
+                              : 7 + 4 * value.isNone());
+  }
+}
+
+// Caches an answer for each kernel, target, and shapes of the arguments.
+template <class Answer>
+class CacheByShapes {
+  std::mutex mutex_;
+  ska::flat_hash_map<uint64_t, std::shared_ptr<const Answer>> answers_;
+
+ public:
+  template <class Make>
+  std::shared_ptr<const Answer> get(const Kernel& kernel, Arguments arguments, Make&& make) {
+    Hash hash{reinterpret_cast<uintptr_t>(&kernel)};
+    hash.add(targets.current_key());
+    hash.add(int(c10::get_default_dtype_as_scalartype()));
+    for (const c10::IValue& value : arguments) add_shape(hash, value, !kernel.in_place);
+    {
+      std::lock_guard<std::mutex> lock(mutex_);
+      if (auto found = answers_.find(hash.value); found != answers_.end()) return found->second;
+    }
+    auto answer = std::make_shared<const Answer>(make());
+    decltype(answers_) evicted;  // Dropping a tensor may need the GIL, so not under the lock.
+    std::lock_guard<std::mutex> lock(mutex_);
+    if (answers_.size() > 1 << 15) evicted.swap(answers_);
+    return answers_.emplace(hash.value, answer).first->second;
+  }
+};
+
+// Whether `action` ran to its end. Only exceptions such as KeyboardInterrupt are passed on.
+template <class Action>
+bool succeeds(Action&& action) {
+  try {
+    action();
+    return true;
+  } catch (py::error_already_set& error) {
+    InPython scope;
+    if (!error.matches(PyExc_Exception)) throw;
+  } catch (python_error& error) {
+    InPython scope;
+    error.restore();
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw;
+    PyErr_Clear();
+  } catch (const std::exception&) {
+  }
+  return false;
+}
+
+struct ShapePlan {
+  bool known = false;                 // False if shapes depend on values, or if the call is wrong.
+  std::vector<at::Tensor> meta_args;  // As the meta kernel has left them.
+  Stack results;
+
+  static std::shared_ptr<const ShapePlan> of(const Kernel& kernel, Arguments arguments,
+                                             const ArgSummary& summary) {
+    static auto& plans = *new CacheByShapes<ShapePlan>;
+    if (!summary.dense || summary.to_host || kernel.spec.synchronizes)
+      return std::make_shared<const ShapePlan>();
+    return plans.get(kernel, arguments, [&] { return ShapePlan(kernel, arguments, summary); });
+  }
+
+  ShapePlan() = default;
+
+  // Resizes the `out=` tensors, and replaces the arguments on the stack by the meta results.
+  void apply(const Kernel& kernel, Stack& stack, CpuAliases& aliases) const {
+    auto meta = meta_args.begin();
+    Arguments arguments = kernel.arguments(stack);
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+        aliases.pair(tensor, *meta++, kernel.parameters[i].written);
+      });
+    }
+    aliases.resize_paired();
+    torch::jit::drop(stack, arguments.size());
+    stack.insert(stack.end(), results.begin(), results.end());
+  }
+
+ private:
+  // Several fused optimizers have no meta kernel, and need none.
+  static bool only_updates(const Kernel& kernel) {
+    return kernel.in_place && kernel.op.schema().returns().empty() &&
+           !kernel.op.hasKernelForDispatchKey(c10::DispatchKey::Meta) &&
+           !kernel.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+  }
+
+  ShapePlan(const Kernel& kernel, Arguments arguments, const ArgSummary& summary)
+      : results(arguments.vec()) {
+    c10::InferenceMode normal(false);  // The cached tensors outlive inference mode.
+    InCpuKernel scope;
+    TrialRun trial;
+    WithoutTorchFunction plain;
+    std::vector<at::Tensor> written;
+    kernel.convert(results, summary, at::kMeta, [&](const at::Tensor& tensor, bool writes) {
+      at::Tensor meta =
+          at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) meta = tensor;
+      if (writes) written.push_back(meta);
+      return meta_args.emplace_back(meta);
+    });
+    if (kernel.parameters.back().out)
+      written.erase(written.begin(),
+                    written.end() - std::min(written.size(), kernel.op.schema().returns().size()));
+    if (only_updates(kernel)) {
+      results.clear();
+      known = true;
+      return;
+    }
+    known = succeeds([&] { kernel.compute_shapes(results, summary); });
+    // Some meta kernels return a copy of what they write.
+    for (size_t n = 0; known && !kernel.makes_tensors && n < results.size() && n < written.size();
+         ++n)
+      if (results[n].isTensor()) results[n] = written[n];
+    for (const c10::IValue& result : results) {
+      for_each_tensor(result, [&](const at::Tensor& tensor) {
+        known = known && CpuAliases::is_dense(tensor);
+        for (const at::Tensor& meta : meta_args)
+          known = known && (tensor.is_same(meta) || !tensor.is_alias_of(meta));
+      });
+    }
+  }
+};
+
+}  // namespace gputwin

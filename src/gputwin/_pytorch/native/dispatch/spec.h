@@ -1,0 +1,71 @@
+// What `ops/registration.py` tells C++ about one operator. C++ knows no operator by name.
+#pragma once
+
+#include "python/interpreter.h"
+
+namespace gputwin {
+
+enum class Route {
+  Composite,  // PyTorch's kernel for any device runs on the CUDA tensors.
+  Direct,     // The CPU's kernel runs on the CUDA tensors, since it touches only metadata.
+  Host,       // The CPU's kernel, or one in Python, runs on CPU aliases.
+  Python,     // A kernel in Python runs on the CUDA tensors.
+};
+
+// The calls that a Python kernel or a check applies to. Other calls do not enter Python for it.
+enum class When { Always, Half, Deterministic, Tf32 };
+
+// How a kernel's indices pick from the tensor that it indexes.
+enum class Indexing {
+  None,
+  Slices,    // Along one dimension, as in `index_select`.
+  Elements,  // One element for each index, as in `gather`.
+  List,      // With a list of indices and masks, as in `x[a, b]`.
+};
+
+// A kernel that CUDA lacks: the distinct dtypes of its inputs, in order, and the error's text.
+using MissingKernel = std::pair<std::vector<at::ScalarType>, std::string>;
+
+// Each Python function here is called with a tuple of the operator's arguments, and the target.
+// Arguments are identified by their positions, which Python has looked up by name.
+struct Spec {
+  Spec(std::string name, std::string key, Route route)
+      : name(std::move(name)), key(std::move(key)), route(route) {}
+
+  std::string name, key;  // As in "aten::add.Tensor" and "CUDA".
+
+  // Computing
+  Route route;
+  std::string delegate;  // The out= operator that a composite calls, which need not check again.
+  bool plain_pointwise = false;  // No rule applies to it, so `pointwise.h` may serve it.
+  py::object kernel;
+  When kernel_when = When::Always;
+  std::vector<at::ScalarType> widened;  // Inputs of these dtypes are computed in float32.
+  py::object scratch;                   // Returns a `ScratchPlan`.
+  bool synchronizes = false;            // The host needs a result, so it waits for the stream.
+  std::optional<size_t> dropout_probability;
+
+  // Refusing
+  std::vector<std::pair<When, py::object>> checks;
+  py::object check_devices;        // Called if the arguments are on several devices.
+  bool allows_cpu_scalars = true;  // Inputs on the CPU with no dimensions do not count for that.
+  std::vector<MissingKernel> missing_kernels;
+  std::vector<size_t> promoting;  // A number given for one of these affects the result's dtype.
+
+  // What the kernel touches
+  Indexing indexing = Indexing::None;
+  size_t indexed = 0, index_dim = 0, index = 0;
+
+  // Dry runs
+  bool overwrites_self = false;    // It does not read the tensor that it writes.
+  bool true_when_skipped = false;  // Its result is true if its input was not computed.
+  // On the CPU, it may be skipped though its inputs were computed, from so many elements on.
+  std::optional<int64_t> cpu_skippable_from;
+};
+
+inline c10::OperatorName parse_name(const std::string& name) {
+  size_t dot = name.find('.');
+  return {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)};
+}
+
+}  // namespace gputwin

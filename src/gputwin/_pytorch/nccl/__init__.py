@@ -1,1 +1,0 @@
-"""The `nccl` backend of `torch.distributed`, carried by gloo."""

@@ -1,0 +1,81 @@
+"""Embeddings and embedding bags."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch.ops import cub
+from gputwin._pytorch.ops.rules import Family, Operator, Scratch, accumulator_size, ceil_div
+from gputwin._units import round_up
+
+family = Family()
+
+_FEW_INDICES = 3072  # Up to so many are added without sorting.
+_ROWS_PER_THREAD = 10
+_MAX = 2  # EmbeddingBagMode
+
+
+@family.scratch("embedding_dense_backward.default")
+def _embedding_backward(
+    scratch: Scratch,
+    grad_output: Tensor,
+    indices: Tensor,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+) -> None:
+    """As `embedding_dense_backward_cuda` and `embedding_backward_cuda_kernel`."""
+    count, size, target = indices.numel(), indices.itemsize, scratch.target
+    scratch.contiguous(indices, grad_output)
+    if (count <= _FEW_INDICES and not scale_grad_by_freq) or not grad_output.numel():
+        return
+    scratch.alloc_all(count * size, count * size)
+    bits = (num_weights - 1).bit_length()
+    scratch.transient(count * size, cub.radix_sort(target, count, size, size, bits))
+    if scale_grad_by_freq:
+        scratch.alloc(count * size)
+    scratch.alloc_results()
+    segments = min(count, num_weights)
+    parts = segments + count // _ROWS_PER_THREAD
+    scratch.alloc_all(count * size, 8)
+    scratch.transient(count * size, cub.scan(count, 4))
+    scratch.alloc_all(segments * size, segments * size)
+    scratch.transient(cub.scan(segments, size))
+    scratch.alloc_all(8, parts * size)
+    features, wide = grad_output.shape[-1], accumulator_size(grad_output.dtype)
+    width = round_up(features, 32)
+    blocks = ceil_div(segments * width, min(width, 1024))
+    few_blocks = 4 * blocks < parts and blocks < 4 * target.card.multiprocessors
+    if few_blocks and not target.flags.deterministic:  # It then adds atomically.
+        converts = wide != grad_output.itemsize
+        scratch.alloc_all(parts * size, num_weights * features * wide * converts)
+    else:
+        scratch.alloc(parts * features * wide)
+
+
+family.device_assert(r"embedding_bag: Expected idx")
+family.device_assert(r"of input takes value -?\d+ which is not in the valid range")
+family.scratch_not_counted(
+    "embedding bags",
+    "_embedding_bag",
+    "_embedding_bag_dense_backward",
+    "_embedding_bag_forward_only",
+)
+family.nondeterministic(
+    "embedding_bag_backward_cuda_max", "_embedding_bag_backward", where=lambda mode: mode == _MAX
+)
+
+
+@family.kernel("_embedding_bag.default", "_embedding_bag_forward_only.default")
+def _embedding_bag(
+    operator: Operator, indices: Tensor, offsets: Tensor, mode: int, padding_idx: int, **others: Any
+) -> tuple[Tensor, ...]:
+    """CUDA always returns each index's bag and each bag's size, but maxima only in that mode."""
+    out, _, _, maxima = operator(
+        indices=indices, offsets=offsets, mode=mode, padding_idx=padding_idx, **others
+    )
+    positions = torch.arange(len(indices), dtype=indices.dtype, device=indices.device)
+    bags = torch.searchsorted(offsets.contiguous(), positions, right=True).sub_(1)
+    counted = (indices != padding_idx).to(offsets.dtype)
+    sizes = torch.zeros_like(offsets).index_add_(0, bags.clamp_min(0), counted)
+    return out, bags.to(indices.dtype), sizes, maxima if mode == _MAX else indices.new_empty(0)

@@ -1,0 +1,33 @@
+"""The list of all families."""
+
+from gputwin._pytorch.ops import (
+    batch_norm,
+    collectives,
+    conv,
+    embedding,
+    indexing,
+    linalg,
+    losses,
+    matmul,
+    normalization,
+    pointwise,
+    pooling,
+    recurrent,
+    reductions,
+    resampling,
+    sampling,
+    softmax,
+    sorting,
+    sparse,
+    tensors,
+)
+from gputwin._pytorch.ops.attention import choice, cudnn, efficient, flash, multi_head
+
+FAMILIES = tuple(
+    module.family
+    for module in (
+        *(batch_norm, collectives, conv, embedding, indexing, linalg, losses, matmul),
+        *(normalization, pointwise, pooling, recurrent, reductions, resampling, sampling),
+        *(softmax, sorting, sparse, tensors, choice, cudnn, efficient, flash, multi_head),
+    )
+)

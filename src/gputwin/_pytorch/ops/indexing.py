@@ -1,0 +1,159 @@
+"""Indexing, gathering, scattering and masking."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch.ops import cub
+from gputwin._pytorch.ops.rules import Family, Indexing, Scratch, require
+
+family = Family()
+
+_MASKS = torch.bool, torch.uint8
+
+family.device_assert(r"index -?\d+ is out of bounds for (dimension \d+ with size [1-9]|size)")
+family.device_assert(r"index out of range in self|out of range: tried to")
+family.device_assert(r"INDICES element is out of DATA bounds")
+
+# Indexing with a list of tensors
+
+family.indexes(Indexing.LIST, "index", "_index_put_impl_")
+family.never_synchronizes("index")  # For a mask it calls `nonzero`, which does.
+
+
+def _check_index_devices(self: Tensor, indices: list[Tensor | None]) -> None:
+    """As `check_indices_on_cpu_or_selfdevice`."""
+    require(
+        all(index is None or index.is_cpu or index.device == self.device for index in indices),
+        "indices should be either on cpu or on the same device as the indexed tensor "
+        f"({self.device})",
+    )
+
+
+def _check_index_put_devices(self: Tensor, values: Tensor | float) -> None:
+    """`_index_put_impl_` moves the indices, and values with no dimensions, to the device."""
+    if isinstance(values, Tensor) and values.dim():
+        devices = sorted((self.device, values.device), key=lambda device: device.type == "cpu")
+        require(
+            self.device == values.device,
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            "{} and {}!".format(*devices),
+        )
+
+
+def _index_put_calls_nonzero(
+    indices: list[Tensor | None], values: Tensor | float, accumulate: bool
+) -> bool:
+    """A mask is turned into indices, unless `canDispatchToMaskedFill` holds."""
+    given = [index for index in indices if index is not None]
+    one_number = not isinstance(values, Tensor) or (values.is_cpu and values.numel() == 1)
+    if one_number and len(given) == 1 and not accumulate:
+        return False
+    return any(index.is_cuda and index.dtype in _MASKS for index in given)
+
+
+family.mixed_devices("index", check=_check_index_devices, exempt=["indices"])
+family.mixed_devices("_index_put_impl_", check=_check_index_put_devices, exempt=None)
+family.synchronizes("_index_put_impl_", where=_index_put_calls_nonzero)
+
+
+@family.scratch("_index_put_impl_.default")
+def _index_put(
+    scratch: Scratch,
+    self: Tensor,
+    indices: list[Tensor | None],
+    values: Tensor | float,
+    accumulate: bool,
+) -> None:
+    """To accumulate, or to be deterministic, `index_put_with_sort_kernel` sorts linear indices."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    sorts = accumulate or scratch.target.flags.deterministic
+    if not (sorts and given and self.numel()) or any(i.dtype in _MASKS for i in given.values()):
+        return
+    scratch.contiguous(self)
+    count = math.prod(torch.broadcast_shapes(*(index.shape for index in given.values())))
+    for position in range(len(given)):
+        wrapped, scaled = scratch.alloc_all(8 * count, 8 * count)
+        scratch.free(*((wrapped, scaled) if position else (wrapped,)))
+    places = math.prod(self.shape[dim] for dim in given)
+    filled = count * (self.numel() // places)
+    if isinstance(values, Tensor) and not (values.numel() == filled and values.is_contiguous()):
+        scratch.alloc(filled * self.itemsize)
+    if max(given) - min(given) >= len(given):  # Dimensions that lie apart are moved to the front.
+        scratch.alloc(self.nbytes)
+    scratch.alloc_all(8 * count, 8 * count)
+    sort = cub.radix_sort(scratch.target, count, 8, 8, (places - 1).bit_length())
+    scratch.transient(8 * count, sort)
+
+
+# Indexing along one dimension
+
+family.indexes(Indexing.SLICES, "index_select", "index_copy_", "index_add_", "index_fill_")
+family.mixed_devices("index_fill_", exempt=["value"])
+family.synchronizes("index_fill_.int_Tensor", where=lambda value: value.is_cuda)
+family.nondeterministic("index_reduce_cuda", "index_reduce", "index_reduce_")
+family.never_synchronizes("repeat_interleave")
+family.synchronizes(
+    "repeat_interleave.Tensor",
+    where=lambda repeats, output_size: output_size is None and len(repeats),
+)
+
+
+@family.scratch("index_reduce.out", "index_reduce_")
+def _index_reduce(scratch: Scratch, self: Tensor, source: Tensor, reduce: str) -> None:
+    """For a mean, `index_reduce_cuda_out` counts by adding ones, and then masks counts of 0."""
+    if reduce == "mean":
+        scratch.alloc(self.nbytes)
+        scratch.transient(source.nbytes)
+        scratch.alloc(self.numel())
+
+
+# Gathering and scattering
+
+family.indexes(Indexing.ELEMENTS, "gather", "scatter_", "scatter_add_", "scatter_reduce_")
+family.nondeterministic("put_", "put_", where=lambda accumulate: accumulate)
+family.nondeterministic(
+    "scatter_reduce_cuda_prod_",
+    *("scatter_reduce", "scatter_reduce_"),
+    where=lambda reduce: reduce == "prod",
+)
+family.nondeterministic(
+    "scatter_reduce_cuda_kernel",
+    *("scatter.reduce", "scatter_.reduce", "scatter.reduce_out"),
+    where=lambda reduce: reduce == "multiply",
+)
+
+
+@family.scratch("scatter_reduce.two_out", "scatter_reduce_.two")
+def _scatter_reduce(scratch: Scratch, self: Tensor, src: Tensor, reduce: str) -> None:
+    """For a mean, `scatter_reduce_two` counts by scattering ones, and then masks counts of 0."""
+    if reduce == "mean":
+        scratch.alloc_all(src.nbytes, self.nbytes, self.numel())
+
+
+# Masks
+
+
+def _check_masked_fill_devices(self: Tensor, mask: Tensor) -> None:
+    """As `masked_fill__cuda`."""
+    require(self.is_cuda or mask.is_cuda, "masked_fill_: Expected inputs to be on same device")
+    require(
+        self.device == mask.device,
+        "expected self and mask to be on the same device, but got "
+        f"mask on {mask.device} and self on {self.device}",
+    )
+
+
+family.mixed_devices("masked_fill_", check=_check_masked_fill_devices, exempt=None)
+family.synchronizes("masked_fill_.Tensor", where=lambda value: value.is_cuda)
+family.scratch_not_counted(
+    "masked selection and scattering", "masked_select", "masked_scatter_", "put_"
+)
+family.scratch_copies(["self"], "nonzero_static")
+
+
+@family.scratch("nonzero")
+def _nonzero(scratch: Scratch, self: Tensor) -> None:
+    scratch.contiguous(self)
+    scratch.alloc_all(4, cub.scan(self.numel(), 4))

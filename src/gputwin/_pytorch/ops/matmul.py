@@ -1,0 +1,217 @@
+"""Matrix products, which cuBLAS computes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch import compat
+from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.ops.rules import (
+    HALF_TYPES,
+    Family,
+    Outs,
+    Route,
+    Scratch,
+    Target,
+    When,
+    require,
+)
+
+family = Family()
+
+_MATRIX_PRODUCTS = (
+    *("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addbmm_"),
+    "_addmm_activation",
+)
+_VECTOR_PRODUCTS = "addmv", "addmv_", "dot", "vdot"
+_WITH_OUT_DTYPE = [
+    f"{name}.{overload}"
+    for name in ("mm", "bmm", "addmm", "baddbmm")
+    for overload in ("dtype", "dtype_out")
+]
+
+
+def slow_half_types() -> list[torch.dtype]:
+    """The half types that this CPU has no instructions to multiply, so that float32 is faster."""
+    features = compat.cpu_features() if torch.backends.mkldnn.is_available() else {}
+    has_bfloat16 = features.get("avx512_bf16") and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    is_fast = {torch.bfloat16: has_bfloat16, torch.float16: features.get("amx_fp16")}
+    return [dtype for dtype in HALF_TYPES if not is_fast[dtype]]
+
+
+family.widen(*_MATRIX_PRODUCTS, dtypes=slow_half_types())
+family.widen(*_VECTOR_PRODUCTS)  # The CPU's kernels would accumulate in half precision.
+family.widen(*_WITH_OUT_DTYPE, dtypes=())  # Their kernels below see to that.
+family.route(Route.COMPOSITE, "_grouped_mm")  # The generic kernel allocates the same result.
+
+
+@family.failure(r"expected m1 and m2 to have the same dtype")
+def _mixed_dtypes(operator: str, message: str) -> Exception:
+    return RuntimeError(message.replace("m1 and m2", "mat1 and mat2"))
+
+
+@family.check(*_MATRIX_PRODUCTS, *_VECTOR_PRODUCTS, when=When.TF32)
+def _note_tf32(target: Target, self: Tensor) -> None:
+    if self.dtype == torch.float32 and target.card.capability >= (8, 0):
+        caveat("TF32's rounding is not modelled, so float32 products are more exact than on a GPU")
+
+
+# Temporaries
+
+
+def _suits_blas(matrix: Tensor) -> bool:
+    """Whether `prepare_matrix_for_cublas` takes a matrix as it is, with no copy."""
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+    by_rows = across == 1 and (down >= max(columns, 1) or rows == 1)
+    by_columns = down == 1 and (across >= max(rows, 1) or columns == 1)
+    return bool(by_rows or by_columns or matrix.is_contiguous())
+
+
+def _allocate_operands(scratch: Scratch, left: Tensor, right: Tensor, outs: Outs) -> bool:
+    """Allocate the result and the copies that cuBLAS needs. Returns whether it will be called."""
+    scratch.alloc_results()
+    if not (left.numel() and right.numel()):
+        return False
+    for matrix in left, right, *outs:
+        if matrix.dim() > 1 and not _suits_blas(matrix):
+            scratch.alloc(matrix.nbytes)
+    return True
+
+
+@family.scratch("mm", "bmm", rename={"left": "self", "right": "mat2"})
+@family.scratch("addmm", "addmm_", rename={"left": "mat1", "right": "mat2"})
+@family.scratch("baddbmm", "baddbmm_", rename={"left": "batch1", "right": "batch2"})
+@family.scratch("addmv", "addmv_", rename={"left": "mat", "right": "vec"})
+@family.scratch("dot", rename={"left": "self", "right": "tensor"})
+@family.scratch("vdot", rename={"left": "self", "right": "other"})
+def _product_scratch(scratch: Scratch, left: Tensor, right: Tensor, outs: Outs) -> None:
+    if _allocate_operands(scratch, left, right, outs):
+        scratch.blas_workspace()
+
+
+@family.scratch("addmm.out", "_addmm_activation")
+def _addmm_scratch(
+    scratch: Scratch, self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, outs: Outs
+) -> None:
+    """`addmm_out_cuda_impl` uses cuBLASLt, whose kernels can add a bias, where that is allowed."""
+    if _allocate_operands(scratch, mat1, mat2, outs):
+        is_bias = beta == 1 and self.shape == mat2.shape[1:] and self.is_contiguous()
+        enough_rows = len(mat1) > 1 or scratch.target.profile.blas.lt_takes_one_row
+        lt = is_bias and self.is_floating_point() and enough_rows and mat2.shape[1] > 1
+        scratch.blas_workspace(lt)
+
+
+@family.scratch("_scaled_mm", "_scaled_mm_v2")
+def _scaled_mm_scratch(scratch: Scratch, self: Tensor, mat2: Tensor, outs: Outs) -> None:
+    if _allocate_operands(scratch, self, mat2, outs):
+        scratch.blas_workspace(lt=True)
+
+
+@family.scratch("_int_mm")
+def _int_mm_scratch(scratch: Scratch, self: Tensor, mat2: Tensor, outs: Outs) -> None:
+    """`int8_gemm` gives cuBLASLt no workspace, but getting a handle may allocate cuBLAS's."""
+    called = _allocate_operands(scratch, self, mat2, outs)
+    if called and scratch.target.profile.blas.lt_takes_blas_handle:
+        scratch.blas_workspace()
+
+
+@family.scratch("addbmm", "addbmm_")
+def _addbmm_scratch(scratch: Scratch, batch1: Tensor, batch2: Tensor) -> None:
+    """`addbmm_impl_` multiplies one pair of matrices at a time."""
+    scratch.alloc_results()
+    if batch1.numel() and batch2.numel():
+        scratch.alloc_all(*(m.nbytes // len(m) for m in (batch2, batch1) if not _suits_blas(m)))
+        scratch.blas_workspace()
+
+
+# Products with `out_dtype`, which the CPU lacks
+
+
+def _widened_inputs(left: Tensor, right: Tensor, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """With the checks of `_mm_dtype_out_cuda`."""
+    require(left.dtype == right.dtype, "input dtypes must be the same")
+    require(
+        out_dtype == left.dtype or (out_dtype == torch.float32 and left.dtype in HALF_TYPES),
+        "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs",
+    )
+    wide = torch.promote_types(left.dtype, torch.float32)
+    return left.to(wide), right.to(wide)
+
+
+def _narrowed_result(result: Tensor, out_dtype: torch.dtype, outs: Outs) -> Tensor:
+    if not outs:
+        return result.to(out_dtype)
+    require(
+        outs[0].dtype == out_dtype,
+        "out_dtype must be the same as the dtype of the provided out tensor",
+    )
+    return outs[0].resize_(result.shape).copy_(result)
+
+
+@family.kernel("mm.dtype", "mm.dtype_out")
+def _mm(self: Tensor, mat2: Tensor, out_dtype: Any, outs: Outs) -> Tensor:
+    return _narrowed_result(torch.mm(*_widened_inputs(self, mat2, out_dtype)), out_dtype, outs)
+
+
+@family.kernel("bmm.dtype", "bmm.dtype_out")
+def _bmm(self: Tensor, mat2: Tensor, out_dtype: Any, outs: Outs) -> Tensor:
+    return _narrowed_result(torch.bmm(*_widened_inputs(self, mat2, out_dtype)), out_dtype, outs)
+
+
+@family.kernel("addmm.dtype", "addmm.dtype_out")
+def _addmm(
+    self: Tensor, mat1: Tensor, mat2: Tensor, out_dtype: Any, outs: Outs, **scales: float
+) -> Tensor:
+    left, right = _widened_inputs(mat1, mat2, out_dtype)
+    return _narrowed_result(self.to(left.dtype).addmm(left, right, **scales), out_dtype, outs)
+
+
+@family.kernel("baddbmm.dtype", "baddbmm.dtype_out")
+def _baddbmm(
+    self: Tensor, batch1: Tensor, batch2: Tensor, out_dtype: Any, outs: Outs, **scales: float
+) -> Tensor:
+    left, right = _widened_inputs(batch1, batch2, out_dtype)
+    return _narrowed_result(self.to(left.dtype).baddbmm(left, right, **scales), out_dtype, outs)
+
+
+# Integer and float8 products
+
+
+@family.check("_int_mm")
+def _check_int_mm(self: Tensor, mat2: Tensor) -> None:
+    """As `_int_mm_out_cuda`."""
+    if self.dim() == mat2.dim() == 2:
+        require(len(self) > 16, f"self.size(0) needs to be greater than 16, but got {len(self)}")
+        for name, size in ("self", self.shape[1]), ("mat2", mat2.shape[1]):
+            require(
+                size and size % 8 == 0,
+                f"{name}.size(1) needs to be greater than 0 and a multiple of 8, but got {size}",
+            )
+
+
+@family.check("_scaled_mm", "_scaled_mm_v2")
+def _check_scaled_mm(target: Target, self: Tensor, mat2: Tensor) -> None:
+    """As `_scaled_mm_out_cuda`."""
+    require(
+        target.card.capability >= (8, 9),
+        "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 or 8.9, "
+        "or ROCm MI300+",
+    )
+    if self.dim() != 2 or mat2.dim() != 2:
+        return
+    (rows, inner), (_, columns) = self.shape, mat2.shape
+    require(
+        inner % 16 == 0,
+        "Expected trailing dimension of mat1 to be divisible by 16 but got "
+        f"mat1 shape: ({rows}x{inner}).",
+    )
+    require(columns % 16 == 0, f"mat2 shape ({inner}x{columns}) must be divisible by 16")
+    require(
+        not self.dtype == mat2.dtype == torch.float8_e5m2,
+        "Multiplication of two Float8_e5m2 matrices is not supported",
+    )
+    require(
+        self.stride(1) == mat2.stride(0) == 1,
+        "Only multiplication of row-major and column-major matrices is supported by cuBLASLt",
+    )

@@ -1,0 +1,252 @@
+"""cuDNN's recurrent layers, and the fused cells that PyTorch uses without it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.ops.attention.compute import seed_number
+from gputwin._pytorch.ops.rules import Family, Operator, require
+
+family = Family()
+
+_LAYERS = "rnn_relu", "rnn_tanh", "lstm", "gru"  # By cuDNN's mode.
+
+family.widen("_cudnn_rnn", "_cudnn_rnn_backward", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
+family.widen("_thnn_fused_lstm_cell_backward_impl", "_thnn_fused_gru_cell_backward")
+family.draws_for_dropout("dropout", "_cudnn_rnn")
+
+
+class _Network(NamedTuple):
+    """The options of `_cudnn_rnn` and its backward pass, by their names in the schemas."""
+
+    weight_stride0: int
+    weight_buf: Tensor | None
+    mode: int
+    hidden_size: int
+    proj_size: int
+    num_layers: int
+    batch_first: bool
+    dropout: float
+    train: bool
+    bidirectional: bool
+    batch_sizes: list[int]
+    dropout_state: Tensor | None
+
+    def run(
+        self, x: Tensor, weights: list[Tensor], states: list[Tensor], seed: int
+    ) -> list[Tensor]:
+        """Layer by layer, since the CPU's own dropout would draw from the CPU's generator."""
+        directions, per_layer = 1 + self.bidirectional, len(weights) // self.num_layers
+        biased = per_layer // directions >= 4
+        generator = torch.Generator("cpu").manual_seed(seed)
+        finals = []
+        for layer in range(self.num_layers):
+            if layer and self.train and self.dropout:
+                keep = 1 - self.dropout
+                mask = x.new_empty(x.shape).bernoulli_(keep, generator=generator)
+                x = x * (mask / keep if keep else mask)
+            own = [state[layer * directions : (layer + 1) * directions] for state in states]
+            state = own if len(own) == 2 else own[0]
+            rest = (
+                weights[layer * per_layer : (layer + 1) * per_layer],
+                biased,
+                1,
+                0.0,
+                self.train,
+                self.bidirectional,
+            )
+            step = getattr(torch._VF, _LAYERS[self.mode])
+            if self.batch_sizes:
+                x, *final = step(x, torch.tensor(self.batch_sizes, device="cpu"), state, *rest)
+            else:
+                x, *final = step(x, state, *rest, self.batch_first)
+            finals.append(final)
+        return [x, *map(torch.cat, zip(*finals, strict=True))]
+
+
+@family.autocast("_cudnn_rnn")
+def _autocast(operator: Operator, weight: list[Tensor], weight_buf: Any, **others: Any) -> Any:
+    """As `_cudnn_rnn_cast_reflatten`, which casts to float16 whichever dtype autocast was given."""
+
+    def cast(value: Any) -> Any:
+        eligible = isinstance(value, Tensor) and value.dtype in (torch.float32, torch.bfloat16)
+        return value.half() if eligible else value
+
+    with torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA)
+    ):
+        on_one_device = len({tensor.device for tensor in weight}) == 1
+        if weight[0].dtype in (torch.float32, torch.bfloat16) and on_one_device:
+            flat = torch.cat([tensor.half().flatten() for tensor in weight])
+            parts = flat.split([tensor.numel() for tensor in weight])
+            weight = [part.view_as(tensor) for part, tensor in zip(parts, weight, strict=True)]
+        others = {name: cast(value) for name, value in others.items()}
+        return operator(weight=weight, weight_buf=weight_buf, **others)
+
+
+def _check_devices(input: Tensor, weight: list[Tensor], hx: Tensor, cx: Tensor | None) -> None:
+    """As `check_attributes`."""
+    for kind, tensors in ("parameter", weight), ("hidden", [hx] if cx is None else [hx, cx]):
+        for tensor in tensors:
+            require(
+                tensor.device == input.device,
+                f"Input and {kind} tensors are not at the same device, found input tensor at "
+                f"{input.device} and {kind} tensor at {tensor.device}",
+            )
+
+
+family.mixed_devices("_cudnn_rnn", check=_check_devices)
+
+
+@family.check("_cudnn_rnn")
+def _warn_of_scattered_weights(weight: list[Tensor]) -> None:
+    caveat("cuDNN workspaces are not counted", "recurrent call")
+    if len({tensor.untyped_storage().data_ptr() for tensor in weight}) > 1:
+        warnings.warn(
+            "RNN module weights are not part of single contiguous chunk of memory. This means they "
+            "need to be compacted at every call, possibly greatly increasing memory usage. To "
+            "compact weights again call flatten_parameters().",
+            stacklevel=3,
+        )
+
+
+@family.kernel("_cudnn_rnn", rename={"x": "input", "weights": "weight"})
+def _forward(
+    x: Tensor, weights: list[Tensor], hx: Tensor, cx: Tensor | None, **options: Any
+) -> tuple[Tensor, ...]:
+    """The reserve space holds the dropout's seed, for the backward pass."""
+    network = _Network(**options)
+    seed = x.new_zeros(1, dtype=torch.int64)
+    if network.train and network.dropout and network.num_layers > 1:
+        seed.random_(generator=native.host_generator())
+    output, hy, *cy = network.run(x, weights, [hx] if cx is None else [hx, cx], seed_number(seed))
+    if network.batch_first and not network.batch_sizes:  # cuDNN works with time outermost.
+        output = output.transpose(0, 1).contiguous().transpose(0, 1)
+    return output, hy, cy[0] if cy else x.new_empty(0), seed.view(torch.uint8), x.new_empty(0)
+
+
+@family.kernel("_cudnn_rnn_backward", rename={"x": "input", "weights": "weight"})
+def _backward(
+    x: Tensor,
+    weights: list[Tensor],
+    hx: Tensor,
+    cx: Tensor | None,
+    output: Tensor,
+    grad_output: Tensor | None,
+    grad_hy: Tensor | None,
+    grad_cy: Tensor | None,
+    reserve: Tensor,
+    output_mask: list[bool],
+    **options: Any,
+) -> tuple[Any, ...]:
+    grads, network = (grad_output, grad_hy, grad_cy), _Network(**options)
+    require(network.train, "cudnn RNN backward can only be called in training mode")
+    with _autograd():
+        states = [hx] if cx is None else [hx, cx]
+        x, *leaves = (tensor.clone().requires_grad_() for tensor in (x, *states, *weights))
+        states, weights = leaves[: len(states)], leaves[len(states) :]
+        results = network.run(x, weights, states, seed_number(reserve.view(torch.int64)))
+        seeds = [
+            torch.zeros_like(r) if g is None else g for r, g in zip(results, grads, strict=False)
+        ]
+        grad_x, *others = torch.autograd.grad(results, [x, *leaves], seeds)
+    # On the CPU, the two biases of a layer may get the very same gradient tensor.
+    grad_weights = [grad.clone() for grad in others[len(states) :]] if output_mask[3] else []
+    return grad_x, others[0], None if cx is None else others[1], grad_weights
+
+
+@contextlib.contextmanager
+def _autograd() -> Iterator[None]:
+    """Differentiate inside a kernel, unseen by the program's hooks on saved tensors."""
+    keys = torch._C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
+
+
+@family.kernel(
+    "_cudnn_rnn_flatten_weight",
+    on_device=True,
+    rename={"weights": "weight_arr", "stride": "weight_stride0"},
+)
+def _flatten(weights: list[Tensor], stride: int, **options: object) -> Tensor:
+    """Make the weights views of one buffer. cuDNN leaves room for biases even if there are none."""
+    sizes = [weight.numel() for weight in weights]
+    absent = 0 if stride >= 4 else sum(2 * len(weight) for weight in weights[::stride])
+    buffer = weights[0].new_zeros(sum(sizes) + absent)
+    for weight, place in zip(weights, buffer[: sum(sizes)].split(sizes), strict=True):
+        weight.set_(place.view_as(weight).copy_(weight))
+    return buffer
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+@family.kernel("_thnn_fused_lstm_cell")
+def _lstm_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    cx: Tensor,
+    input_bias: Tensor | None,
+    hidden_bias: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
+    i, f, g, o = gates.chunk(4, 1)
+    cy = f.sigmoid_() * cx + i.sigmoid_() * g.tanh_()
+    return o.sigmoid_() * cy.tanh(), cy, gates
+
+
+@family.kernel("_thnn_fused_lstm_cell_backward_impl", rename={"gates": "workspace"})
+def _lstm_cell_backward(
+    grad_hy: Tensor | None,
+    grad_cy: Tensor | None,
+    cx: Tensor,
+    cy: Tensor,
+    gates: Tensor,
+    has_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    if grad_hy is None and grad_cy is None:
+        return None, None, None
+    i, f, g, o = gates.chunk(4, 1)
+    grad_h, squashed = torch.zeros_like(cy) if grad_hy is None else grad_hy, cy.tanh()
+    grad_c = _biased(grad_h * o * (1 - squashed.square()), grad_cy)
+    parts = g * i * (1 - i), cx * f * (1 - f), i * (1 - g.square())
+    grad = torch.cat([*(grad_c * part for part in parts), grad_h * squashed * o * (1 - o)], 1)
+    return grad, grad_c * f, grad.sum(0) if has_bias else None
+
+
+@family.kernel("_thnn_fused_gru_cell")
+def _gru_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    hx: Tensor,
+    input_bias: Tensor | None,
+    hidden_bias: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    input_r, input_z, input_n = _biased(input_gates, input_bias).chunk(3, 1)
+    hidden_r, hidden_z, hidden_n = _biased(hidden_gates, hidden_bias).chunk(3, 1)
+    r, z = (input_r + hidden_r).sigmoid(), (input_z + hidden_z).sigmoid()
+    n = (input_n + r * hidden_n).tanh()
+    return n + z * (hx - n), torch.cat([r, z, n, hx, hidden_n], 1)
+
+
+@family.kernel("_thnn_fused_gru_cell_backward", rename={"grad": "grad_hy"})
+def _gru_cell_backward(
+    grad: Tensor, workspace: Tensor, has_bias: bool
+) -> tuple[Tensor | None, ...]:
+    r, z, n, hx, hidden_n = workspace.chunk(5, 1)
+    grad_n = grad * (1 - z) * (1 - n.square())
+    shared = [grad_n * hidden_n * r * (1 - r), grad * (hx - n) * z * (1 - z)]
+    gates = torch.cat([*shared, grad_n], 1), torch.cat([*shared, grad_n * r], 1)
+    return *gates, grad * z, *(part.sum(0) if has_bias else None for part in gates)

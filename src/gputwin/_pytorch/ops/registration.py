@@ -1,0 +1,240 @@
+"""Registering a kernel in place of each of CUDA's, as a `Spec` that the compiled module follows."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gputwin._pytorch.bridge import unsupported
+from gputwin._pytorch.catalog import KEYS, Entry
+from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.ops.mixed_devices import DeviceCheck
+from gputwin._pytorch.ops.registry import Registry
+from gputwin._pytorch.ops.rules import Indexing, Route, Scratch, Target
+from gputwin._pytorch.ops.rules.binding import Arguments, Schema
+from gputwin._pytorch.ops.rules.family import Check, Rule
+
+Spec = native.Spec
+MissingDtypes = Mapping[str, Mapping[str, list[str]]]
+ScratchPlan = tuple[list[tuple[native.ScratchStep, int]], list[str]]  # The steps and the caveats.
+
+_GENERIC_KEYS = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+# TensorIterator promotes dtypes over the arguments with these names, numbers included.
+_OPERANDS = frozenset({"self", "other", "min", "max", "exponent", "x", "n"})
+
+
+class Registration:
+    def __init__(
+        self, registry: Registry, entries: Sequence[Entry], missing_dtypes: MissingDtypes
+    ) -> None:
+        """This checks each rule against its operator's schema, and changes nothing yet."""
+        self._registry = registry
+        self._entries = entries
+        self._specs = [
+            self._dense(entry, missing_dtypes) if key == "CUDA" else self._other_layout(entry, key)
+            for entry in entries
+            for key in entry.keys
+            if key != "CUDA" or registry.rule(entry.name).primitive is None
+        ]
+        for name, rule in registry.rules.items():
+            if rule.unlisted:
+                self._specs.append(_on_host(f"aten::{name}", "CUDA"))
+                _apply_rule(rule, self._specs[-1], f"aten::{name}")
+            if rule.autocast:
+                kernel = rule.autocast.bind(Schema(f"aten::{name}"))
+                self._specs.append(_in_python(f"aten::{name}", "AutocastCUDA", kernel))
+
+    def register(self, dry: bool) -> None:
+        listed = {(f"aten::{entry.name}", key) for entry in self._entries for key in entry.keys}
+        specs, self._specs = self._specs, []
+        specs += [self._foreign(*kernel) for kernel in self._compiled_kernels() - listed]
+        if dry:
+            native.make_dry()
+            specs += filter(None, map(self._around_cpu_kernel, self._entries))
+        native.register_operators(specs)
+        for name, rule in self._registry.rules.items():
+            if rule.primitive is not None:
+                native.register_primitive(rule.primitive, name)
+            if rule.host_access is not None:
+                native.declare_host_access(f"aten::{name}", rule.host_access)
+
+    @contextlib.contextmanager
+    def replacing_new_kernels(self) -> Iterator[None]:
+        """For loading a library with device code. Even its generic kernels may launch that."""
+        kernels, operators = self._compiled_kernels(), set(torch._C._dispatch_get_all_op_names())
+        yield
+        new = self._compiled_kernels() - kernels
+        for name in set(torch._C._dispatch_get_all_op_names()) - operators:
+            if any(_has_own_kernel(name, key) for key in _GENERIC_KEYS):
+                new.add((name, "CUDA"))
+        native.register_operators([self._foreign(*kernel) for kernel in new])
+
+    def _dense(self, entry: Entry, missing_dtypes: MissingDtypes) -> Spec:
+        name, rule = f"aten::{entry.name}", self._registry.rule(entry.name)
+        if rule.kernel and rule.kernel.on_device:
+            route = Route.PYTHON
+        elif rule.route is not None:
+            route = rule.route
+        elif entry.delegate:
+            route = Route.COMPOSITE
+        elif rule.kernel or _runs_on(name, "CPU"):
+            route = Route.HOST
+        else:
+            return _refusal(name, "CUDA", f"the operator {name}")
+        spec = Spec(name, "CUDA", route)
+        _apply_device_check(spec, entry, "CUDA", route, rule)
+        if _synchronizes(entry, rule):
+            spec.synchronizes = True
+        if entry.delegate:
+            spec.delegate = f"aten::{entry.delegate}"
+            has_rules = not self._registry.rules.keys().isdisjoint((entry.name, entry.delegate))
+            spec.plain_pointwise = entry.pointwise and not has_rules
+        if missing := missing_dtypes.get(entry.signature):
+            spec.missing_kernels = [
+                ([getattr(torch, dtype) for dtype in dtypes.split(",")], _not_implemented(kernel))
+                for kernel, cases in missing.items()
+                for dtypes in cases
+            ]
+            spec.promoting = [n for n, argument in enumerate(entry.inputs) if argument in _OPERANDS]
+        if entry.name in self._registry.rules:
+            _apply_rule(rule, spec, name)
+        return spec
+
+    def _other_layout(self, entry: Entry, key: str) -> Spec:
+        """For sparse, nested and quantized tensors. Of a rule, only its devices apply to those."""
+        name = f"aten::{entry.name}"
+        if key == "QuantizedCUDA":
+            return _refusal(name, key, "quantized tensors")
+        if not _runs_on(name, key.replace("CUDA", "CPU")):
+            return _refusal(name, key, f"the operator {name} for {key}")
+        spec = Spec(name, key, Route.HOST)
+        _apply_device_check(spec, entry, key, Route.HOST, self._registry.rule(entry.name))
+        return spec
+
+    def _foreign(self, name: str, key: str) -> Spec:
+        """For a compiled CUDA kernel that is not in PyTorch's main list. It must never run."""
+        for prefix, feature in self._registry.namespaces.items():
+            if feature and name.startswith(prefix):
+                return _refusal(name, key, feature)
+        for_cpu = _has_own_kernel(name, key.replace("CUDA", "CPU"))
+        if key == "QuantizedCUDA" or not (for_cpu or name.startswith("aten::")):
+            return _refusal(name, key, f"{name}, a kernel of a compiled CUDA extension,")
+        return _on_host(name, key)
+
+    def _compiled_kernels(self) -> set[tuple[str, str]]:
+        left_alone = tuple(p for p, feature in self._registry.namespaces.items() if not feature)
+        return {
+            (name, key)
+            for key in KEYS
+            for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)
+            if f"{name.replace('::', '/')}/{key}" not in torch.library._impls
+            and not name.startswith(left_alone)
+        }
+
+    def _around_cpu_kernel(self, entry: Entry) -> Spec | None:
+        """In a dry run, `native/dry_run/cpu_operator.h` wraps each CPU kernel that computes."""
+        name, rule = f"aten::{entry.name}", self._registry.rule(entry.name)
+        computes = rule.primitive is None and rule.route != Route.DIRECT
+        has_kernel = _runs_on(name, "CPU") and _has_own_kernel(name, "CPU")
+        if not (rule.cpu_skippable_from or (computes and has_kernel)):
+            return None
+        spec = Spec(name, "CPU", Route.HOST)
+        spec.synchronizes = _synchronizes(entry, rule)
+        spec.cpu_skippable_from = rule.cpu_skippable_from
+        return spec
+
+
+def _synchronizes(entry: Entry, rule: Rule) -> bool:
+    return entry.depends_on_data and not rule.never_synchronizes
+
+
+def _not_implemented(kernel: str) -> str:
+    name, _, dtype = kernel.rpartition(":")
+    return f"\"{name}\" not implemented for '{dtype}'"
+
+
+def _apply_device_check(spec: Spec, entry: Entry, key: str, route: Route, rule: Rule) -> None:
+    if entry.same_device or rule.devices:
+        spec.allows_cpu_scalars = False
+    elif route in (Route.COMPOSITE, Route.DIRECT):
+        return  # These get the CUDA tensors, so PyTorch's own checks see them.
+    spec.check_devices = DeviceCheck(f"aten::{entry.name}", key, entry, rule.devices)
+
+
+def _apply_rule(rule: Rule, spec: Spec, name: str) -> None:
+    schema = Schema(name)
+    if rule.kernel:
+        spec.kernel, spec.kernel_when = rule.kernel.function.bind(schema), rule.kernel.when
+    if rule.widened:
+        spec.widened = list(rule.widened)
+    if rule.checks:
+        spec.checks = [(check.when, _bind_check(check, schema)) for check in rule.checks]
+    if rule.scratch:
+        spec.scratch = scratch_planner(schema, rule.scratch.bind(schema))
+    if rule.dropout_probability:
+        spec.dropout_probability = schema.position(rule.dropout_probability, float)
+    if rule.indexing is not None:
+        spec.indexing, spec.indexed = rule.indexing, schema.position("self", torch.Tensor)
+        if rule.indexing == Indexing.LIST:
+            spec.index = schema.position("indices")
+        else:
+            spec.index_dim = schema.position("dim", int)
+            spec.index = schema.position("index", torch.Tensor)
+    spec.overwrites_self, spec.true_when_skipped = rule.overwrites_self, rule.true_when_skipped
+
+
+def _bind_check(check: Check, schema: Schema) -> Callable[[Arguments, Target], object]:
+    condition, action = check.condition.bind(schema), check.action
+    if action is None:
+        return condition
+    return lambda arguments, target: condition(arguments, target) and action(target)
+
+
+def scratch_planner(
+    schema: Schema, rule: Callable[..., Any]
+) -> Callable[[Arguments, Target], ScratchPlan]:
+    """The function that C++ calls for a bound scratch rule."""
+
+    def plan(arguments: Arguments, target: Target) -> ScratchPlan:
+        scratch = Scratch(target, schema.result_names)
+        try:
+            with scratch.scope():
+                rule(arguments, target, scratch)
+                scratch.alloc_results()
+        except (ArithmeticError, LookupError, ValueError) as error:
+            # A rule runs before its kernel has checked the call. If the call is wrong, the kernel
+            # raises PyTorch's own error, and this caveat is never noted.
+            return [], [
+                f"The temporaries of {schema.name} are not counted, so the peak may be too low: "
+                f"gputwin's rule for them failed with {error!r}"
+            ]
+        return scratch.steps, scratch.caveats
+
+    return plan
+
+
+def _on_host(name: str, key: str) -> Spec:
+    spec = Spec(name, key, Route.HOST)
+    spec.check_devices = DeviceCheck(name, key, None, None)
+    return spec
+
+
+def _refusal(name: str, key: str, feature: str) -> Spec:
+    return _in_python(name, key, unsupported(feature))
+
+
+def _in_python(name: str, key: str, kernel: Callable[..., Any]) -> Spec:
+    spec = Spec(name, key, Route.PYTHON)
+    spec.kernel = kernel
+    return spec
+
+
+def _has_own_kernel(name: str, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def _runs_on(name: str, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel(name)) and (
+        _has_own_kernel(name, key) or _has_own_kernel(name, "CompositeExplicitAutograd")
+    )

@@ -1,0 +1,34 @@
+"""What a family's module needs to declare its rules."""
+
+from gputwin._pytorch.ops.rules.binding import Operator, Outs
+from gputwin._pytorch.ops.rules.dtypes import HALF_TYPES, accumulator_size, type_name
+from gputwin._pytorch.ops.rules.family import (
+    Family,
+    HostAccess,
+    Indexing,
+    Primitive,
+    Route,
+    When,
+    require,
+)
+from gputwin._pytorch.ops.rules.scratch import Scratch, ceil_div, meta_tensor
+from gputwin._pytorch.ops.rules.target import Target
+
+__all__ = [
+    "HALF_TYPES",
+    "Family",
+    "HostAccess",
+    "Indexing",
+    "Operator",
+    "Outs",
+    "Primitive",
+    "Route",
+    "Scratch",
+    "Target",
+    "When",
+    "accumulator_size",
+    "ceil_div",
+    "meta_tensor",
+    "require",
+    "type_name",
+]

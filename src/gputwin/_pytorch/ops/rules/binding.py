@@ -1,0 +1,155 @@
+"""Giving a rule its operator's arguments by their names in the schema.
+
+Each parameter of a rule names an argument, unless its annotation is `Target`, `Scratch`, `Outs` or
+`Operator`. A `**` parameter takes all other arguments. All this is checked at registration.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch.compat import MismatchError
+from gputwin._pytorch.ops.rules.scratch import Scratch
+from gputwin._pytorch.ops.rules.target import Target
+
+Arguments = tuple[Any, ...]  # All of an operator's, in the order of its schema.
+
+_SCHEMA_TYPES: Mapping[object, Collection[str]] = {
+    Tensor: ("Tensor",),
+    Tensor | None: ("Tensor", "Optional[Tensor]"),
+    list[Tensor]: ("List[Tensor]",),
+    int: ("int",),
+    list[int]: ("List[int]",),
+    bool: ("bool",),
+    list[bool]: ("List[bool]",),
+    float: ("float", "number"),
+    str: ("str",),
+}
+
+
+class Outs(tuple[Tensor, ...]):
+    """An operator's `out=` tensors. Its functional form has none."""
+
+
+class Operator(Protocol):
+    """The `torch.ops` overload that a rule is applied to."""
+
+    _schema: Any
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Schema:
+    def __init__(self, name: str) -> None:
+        """`name` is as in "aten::add.Tensor"."""
+        self.name = name
+        base, _, overload = name.partition(".")
+        self._schema = torch._C._get_schema(base, overload)
+        self.arguments: list[Any] = self._schema.arguments
+        self.positions = {argument.name: n for n, argument in enumerate(self.arguments)}
+
+    @property
+    def result_names(self) -> list[str]:
+        return [result.name for result in self._schema.returns]
+
+    def position(self, argument: str, annotation: object = None) -> int:
+        if argument not in self.positions:
+            raise MismatchError(
+                f"a rule needs the argument `{argument}`, which {self._schema} lacks"
+            )
+        position = self.positions[argument]
+        expected = _SCHEMA_TYPES.get(annotation)
+        if expected and str(self.arguments[position].type) not in expected:
+            raise MismatchError(
+                f"a rule needs `{argument}` to be {expected}, unlike {self._schema}"
+            )
+        return position
+
+    def operator(self) -> Any:
+        namespace, _, name = self._schema.name.partition("::")
+        packet = getattr(getattr(torch.ops, namespace), name)
+        return getattr(packet, self._schema.overload_name or "default")
+
+
+@dataclasses.dataclass(frozen=True)
+class Unbound:
+    """A rule's function, before it is matched with a schema."""
+
+    function: Callable[..., Any]
+    rename: Mapping[str, str] | None = None  # From its parameters to the schema's names.
+    # Set for a kernel, which must account for every argument. An argument that it neither takes
+    # nor lists here must have a default, and calls that give another value are refused.
+    unused: Collection[str] | None = None
+
+    def bind(self, schema: Schema) -> Callable[..., Any]:
+        """A function of the arguments, the target and, for a scratch rule, the `Scratch`."""
+        function, count = self.function, len(schema.arguments)
+        outs = [n for n, argument in enumerate(schema.arguments) if argument.is_out]
+        sources, operator = self._sources(schema, outs)
+        read = {*sources.values(), *(outs if count + 1 in sources.values() else ())}
+        defaults = self._required_defaults(schema, read)
+
+        def call(arguments: Arguments, target: Target, scratch: Scratch | None = None) -> Any:
+            for position, default in defaults:
+                given = arguments[position]
+                if given is not None if default is None else given != default:
+                    raise NotImplementedError(
+                        f"gputwin does not support the argument `{schema.arguments[position].name}`"
+                        f" of {schema.name} on its virtual GPUs"
+                    )
+            values = *arguments, target, Outs(arguments[n] for n in outs), operator, scratch
+            return function(**{name: values[source] for name, source in sources.items()})
+
+        return call
+
+    def _sources(self, schema: Schema, outs: list[int]) -> tuple[dict[str, int], Any]:
+        """Each parameter's position among the values that `bind` lays out, and the operator."""
+        count, rename = len(schema.arguments), self.rename or {}
+        special = {Target: count, Outs: count + 1, Operator: count + 2, Scratch: count + 3}
+        sources: dict[str, int] = {}
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            if (
+                parameter.kind is parameter.VAR_POSITIONAL
+                or parameter.default is not parameter.empty
+            ):
+                raise TypeError(f"a rule's parameter `{name}` could hide a change of {schema.name}")
+            if parameter.kind is parameter.VAR_KEYWORD:
+                taken = {*sources.values(), *(outs if special[Outs] in sources.values() else ())}
+                sources |= {other: n for other, n in schema.positions.items() if n not in taken}
+            elif parameter.annotation in special:
+                sources[name] = special[parameter.annotation]
+            else:
+                sources[name] = schema.position(rename.get(name, name), parameter.annotation)
+        return sources, schema.operator() if special[Operator] in sources.values() else None
+
+    def _required_defaults(self, schema: Schema, read: set[int]) -> list[tuple[int, Any]]:
+        if self.unused is None:
+            return []
+        defaults = []
+        for position, argument in enumerate(schema.arguments):
+            if position not in read and argument.name not in self.unused:
+                if not argument.has_default_value():
+                    raise MismatchError(f"a kernel ignores `{argument.name}` of {schema.name}")
+                defaults.append((position, argument.default_value))
+        return defaults
+
+
+class ContiguousCopies(NamedTuple):
+    """The scratch rule of a kernel that only makes these arguments contiguous, in this order."""
+
+    arguments: tuple[str, ...]
+    before_results: bool
+
+    def bind(self, schema: Schema) -> Callable[..., Any]:
+        positions = [schema.position(name, Tensor | None) for name in self.arguments]
+
+        def call(arguments: Arguments, target: Target, scratch: Scratch) -> None:
+            if not self.before_results:
+                scratch.alloc_results()
+            scratch.contiguous(*(arguments[position] for position in positions))
+
+        return call

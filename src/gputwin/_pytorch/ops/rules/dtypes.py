@@ -1,0 +1,18 @@
+"""How CUDA's kernels treat dtypes."""
+
+import torch
+from torch import Tensor
+
+HALF_TYPES = torch.float16, torch.bfloat16
+
+
+def accumulator_size(dtype: torch.dtype) -> int:
+    """The size in bytes of `at::acc_type` on CUDA, the type in which kernels add."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return int(max(dtype.itemsize, 8 if dtype.is_complex else 4))
+    return 8
+
+
+def type_name(tensor: Tensor) -> str:
+    """A tensor's dtype as PyTorch's C++ messages spell it, such as `Half`."""
+    return str(tensor.type()).rpartition(".")[2].removesuffix("Tensor")

@@ -1,0 +1,50 @@
+"""Softmax. Under autocast, CUDA's kernel reads float16 and writes float32, unlike the CPU's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch.ops.rules import Family, Operator, Scratch, When, require
+
+family = Family()
+
+family.scratch_copies(["self"], "_softmax.out", "_log_softmax.out", before_results=True)
+family.scratch_copies(
+    ["grad_output", "output"], "_log_softmax_backward_data.out", before_results=True
+)
+
+
+@family.kernel("_softmax.out", "_log_softmax.out", when=When.HALF)
+def _forward(operator: Operator, self: Tensor, dim: int, half_to_float: bool, out: Tensor) -> Any:
+    require(
+        not half_to_float or self.dtype == torch.float16,
+        "conversion is supported for Half type only",
+    )
+    return operator(self.float() if half_to_float else self, dim, False, out=out)
+
+
+@family.kernel(
+    "_softmax_backward_data.out",
+    when=When.HALF,
+    unused=["input_dtype"],
+    rename={"out": "grad_input"},
+)
+def _backward(grad_output: Tensor, output: Tensor, dim: int, out: Tensor) -> Tensor:
+    result = torch._softmax_backward_data(grad_output, output, dim, grad_output.dtype)
+    return out.resize_(result.shape).copy_(result)
+
+
+@family.kernel("_log_softmax_backward_data.out", when=When.HALF, unused=["input_dtype"])
+def _log_backward(grad_output: Tensor, output: Tensor, dim: int, out: Tensor) -> Tensor:
+    result = torch._log_softmax_backward_data(grad_output, output, dim, grad_output.dtype)
+    return out.resize_(result.shape).copy_(result)
+
+
+@family.scratch("_softmax_backward_data.out")
+def _backward_scratch(scratch: Scratch, grad_output: Tensor, output: Tensor) -> None:
+    """`softmax_backward_cuda_out` first multiplies the gradient by the output."""
+    expanded = 0 in grad_output.stride()
+    product = output if expanded else torch.empty_like(grad_output, device="meta")
+    scratch.alloc(output.nbytes)
+    scratch.contiguous(product, output)

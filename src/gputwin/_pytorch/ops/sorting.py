@@ -1,0 +1,125 @@
+"""Sorting, selecting, searching, counting and scans."""
+
+import torch
+from torch import Tensor
+
+from gputwin._pytorch.ops import cub
+from gputwin._pytorch.ops.rules import Family, Scratch, ceil_div
+
+family = Family()
+
+_SORTED_IN_PLACE = 4096  # Slices up to this length are sorted in shared memory.
+# `should_use_multiblock`: with at most so many slices, the least length that takes several blocks.
+_MULTIBLOCK = (20, 20000), (40, 10000), (80, 8000), (199, 5000), (799, 3000), (4000, 800)
+
+# Sorting and selecting
+
+family.scratch_copies(["self"], "kthvalue.values")
+family.scratch_not_counted(
+    "unique, median, mode and bincount",
+    *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
+    *("median", "nanmedian", "mode", "bincount"),
+)
+family.nondeterministic(
+    "median CUDA with indices output", "median.dim_values", "nanmedian.dim_values"
+)
+
+
+@family.scratch("sort.values_stable")
+def _sort(scratch: Scratch, self: Tensor, dim: int) -> None:
+    """As `sort_cuda_kernel` and `launch_stable_sort_kernel`."""
+    if not self.dim():
+        return
+    length, count, key, target = self.shape[dim], self.numel(), self.itemsize, scratch.target
+    if length <= _SORTED_IN_PLACE:
+        scratch.transient(8 * length)
+        return
+    with scratch.scope():
+        if self.stride(dim) != 1 or not self.transpose(dim, -1).is_contiguous():
+            scratch.alloc_all(self.nbytes, self.nbytes, 8 * count)
+        if length == count or length >= 10**6:
+            scratch.transient(8 * length, cub.radix_sort(target, length, key, 8))
+        elif count // length < 128:
+            scratch.alloc_all(8 * count, 8 * count)
+            scratch.transient(self.nbytes, cub.radix_sort(target, count, key, 8))
+            scratch.transient(cub.radix_sort(target, count, 8, 0, (count // length).bit_length()))
+        else:
+            scratch.transient(8 * count, cub.storage(self.nbytes, 8 * count))
+
+
+@family.scratch("topk.values")
+def topk_scratch(
+    scratch: Scratch, self: Tensor, k: int, dim: int, sorted: bool, values: Tensor, indices: Tensor
+) -> None:
+    """As `topk_out_cuda` and `mbtopk::launch`."""
+    if not self.dim() or not self.numel():
+        return
+    length = self.shape[dim]
+    slices = self.numel() // length
+    scratch.contiguous(self)
+    if k and length >= next((least for most, least in _MULTIBLOCK if slices <= most), 400):
+        at_once = scratch.target.card.multiprocessors * 6 * 256
+        per_block = 256 * min(max(ceil_div(self.numel(), at_once), 4), 64)
+        blocks = slices * ceil_div(length, per_block)
+        with scratch.scope():
+            size = self.itemsize
+            scratch.alloc_all(slices * size, 8 * slices, 2 * slices * max(size, 4))
+            scratch.alloc_all(512 * blocks, 1024 * slices, 4 * blocks, 4 * blocks)
+            scratch.transient(cub.scan(blocks, 4))
+    if sorted and k > _SORTED_IN_PLACE:
+        scratch.alloc_all(indices.nbytes, values.nbytes)
+        _sort(scratch, values, dim)
+
+
+# Searching
+
+family.scratch_copies(
+    ["self", "sorted_sequence", "sorter"], "searchsorted.Tensor", "searchsorted.Tensor_out"
+)
+family.scratch_copies(["self", "boundaries"], "bucketize.Tensor", "bucketize.Tensor_out")
+
+
+@family.scratch("isin.Tensor_Tensor_out")
+def _isin(scratch: Scratch, elements: Tensor, test_elements: Tensor) -> None:
+    """`isin_Tensor_Tensor_out` compares all pairs if there are few values to test for."""
+    if test_elements.numel() < 10 * elements.numel() ** 0.145:
+        scratch.alloc(elements.numel() * test_elements.numel())
+    else:
+        scratch.not_counted("isin")
+
+
+def _isin_calls_unique(elements: Tensor, test_elements: Tensor, assume_unique: bool) -> bool:
+    return not assume_unique and test_elements.numel() >= int(10 * elements.numel() ** 0.145) > 0
+
+
+family.synchronizes("isin.Tensor_Tensor", "isin.Tensor_Tensor_out", where=_isin_calls_unique)
+
+# Histograms
+
+family.nondeterministic("_bincount_cuda", "bincount", where=lambda weights: weights is not None)
+family.nondeterministic(
+    "_histc_cuda with floating point input", "histc", where=lambda self: self.is_floating_point()
+)
+
+
+@family.kernel("histc.default")
+def _histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
+    """CUDA counts integers too."""
+    values = self if self.is_floating_point() else self.double()
+    return torch.histc(values, bins, min, max).to(self.dtype)
+
+
+# Scans
+
+family.scratch_copies(["self", "values", "indices"], "_cummax_helper", "_cummin_helper")
+family.scratch_copies(["self"], "_logcumsumexp")
+
+
+@family.scratch("cumsum.out", "cumprod.out")
+def _cumulative(scratch: Scratch, self: Tensor, dim: int, out: Tensor) -> None:
+    """As `impl_func_cum_ops` and `scan_dim`."""
+    if self.dtype != out.dtype:
+        scratch.alloc(out.nbytes)
+    scratch.contiguous(out, self)
+    if self.dim() and self.numel() == self.shape[dim]:
+        scratch.transient(cub.scan(self.numel(), out.itemsize))

@@ -1,0 +1,68 @@
+"""Creating, viewing, filling and copying tensors, and moving their elements about."""
+
+import math
+
+from torch import Tensor
+
+from gputwin._pytorch.ops.rules import Family, HostAccess, Outs, Primitive, Route, Scratch, ceil_div
+
+family = Family()
+
+_CHUNK_CAT_BYTES_PER_BLOCK = 2048
+
+family.primitive(Primitive.EMPTY, "empty.memory_format")
+family.primitive(Primitive.EMPTY_STRIDED, "empty_strided.default")
+family.primitive(Primitive.ZERO_TENSOR, "_efficientzerotensor.default")
+family.primitive(Primitive.SET_EMPTY, "set_.default")
+family.primitive(Primitive.COPY, "copy_.default")
+family.primitive(Primitive.RECORD_STREAM, "record_stream.default")
+
+# The CPU's kernels for these only change metadata, use the storage's own allocator, or call other
+# operators.
+family.route(Route.DIRECT, "view.default", "as_strided", "_reshape_alias", "unfold")
+family.route(Route.DIRECT, "view_as_real", "view_as_complex", "_nested_view_from_buffer")
+family.route(Route.DIRECT, "resize_", "is_set_to", "zero_", "set_.source_Tensor")
+family.route(Route.DIRECT, "set_.source_Storage", "set_.source_Storage_storage_offset")
+
+# CUDA's kernels for these are faster forms of the generic ones, and allocate the same results.
+family.route(Route.COMPOSITE, "_foreach_*", "split_with_sizes_copy.out")
+
+family.mixed_devices("fill_", exempt=["value"])
+family.mixed_devices("copy_", "_to_copy", "_nested_from_padded", exempt=None)
+
+family.overwrites_self("fill_")
+family.skippable_on_cpu(1 << 18, "copy_.default")
+family.skippable_on_cpu(1 << 24, "fill_", "zero_")
+
+# `tolist()` and `numpy()` have no operator of their own, but begin with `resolve_neg`.
+family.host_access(HostAccess.ALWAYS, "resolve_neg.default")
+family.host_access(HostAccess.IF_ALL_ON_CPU, "copy_.default")
+family.host_access(HostAccess.NEVER, "set_", "is_set_to", "resize_")
+
+family.contiguous_results("channel_shuffle.default")
+
+
+@family.scratch("roll.default")
+def _roll(scratch: Scratch, self: Tensor, dims: list[int]) -> None:
+    """`roll_common` does one dimension at a time, and keeps each result until the last is done."""
+    copies = [] if self.is_contiguous() else [scratch.alloc(self.nbytes)]
+    for _ in dims[1:]:
+        scratch.alloc(self.nbytes)
+        scratch.free(*copies)
+        copies = []
+
+
+@family.scratch("_chunk_cat")
+def _chunk_cat(
+    scratch: Scratch, tensors: list[Tensor], dim: int, num_chunks: int, outs: Outs
+) -> None:
+    """`_chunk_cat_out_cuda` uploads a table with a row for each tensor and for each block."""
+    itemsize = (outs or tensors)[0].itemsize
+    sizes = [ceil_div(t.shape[dim], num_chunks) * math.prod(t.shape[dim:][1:]) for t in tensors]
+    if all(tensor.is_contiguous() for tensor in tensors):
+        blocks = sum(ceil_div(size * itemsize, _CHUNK_CAT_BYTES_PER_BLOCK) for size in sizes)
+        scratch.alloc_results()
+        scratch.alloc(8 * (6 * len(tensors) + 2 + blocks))
+    else:  # The generic kernel pads each tensor by itself.
+        rows = math.prod(tensors[0].shape[:dim]) * num_chunks
+        scratch.alloc_all(*(rows * size * tensors[0].itemsize for size in sizes))

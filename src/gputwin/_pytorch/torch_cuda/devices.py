@@ -1,0 +1,81 @@
+"""Initialisation and devices."""
+
+import types
+from typing import Any
+
+import torch
+
+from gputwin import cuda
+from gputwin._drivers.protocol import DeviceProperties
+from gputwin._pytorch.backend import Backend
+from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
+from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.patcher import Patcher, lookup, override
+from gputwin._runtime.runtime import RUNTIME, Session
+
+
+def apply(patcher: Patcher, backend: Backend) -> None:
+    patcher.provide(_has_cuda=True, _CudaDeviceProperties=DeviceProperties)
+    patcher.provide_functions(
+        init=_init,
+        isInBadFork=lambda: RUNTIME.in_bad_fork,
+        getDeviceCount=backend.count_devices,
+        getDevice=lambda: _initialized().current_device(),
+        setDevice=lambda device: _initialized().set_device(device),
+        exchangeDevice=_exchange,
+        maybeExchangeDevice=_exchange,
+        synchronize=cuda.synchronize,
+        canDeviceAccessPeer=cuda.can_device_access_peer,
+        hasPrimaryContext=backend.has_context,
+        getArchFlags=lambda: " ".join(f"sm_{number}" for number in BRIDGE.toolkit.architectures),
+        getCompiledVersion=backend.cuda_version,
+        get_sync_debug_mode=cuda.get_sync_debug_mode,
+        set_sync_debug_mode=cuda.set_sync_debug_mode,
+    )
+    if torch.version.cuda is None:
+        torch.version.cuda = "{}.{}".format(*BRIDGE.toolkit.cuda)
+    for name, new in {
+        "_is_in_bad_fork": torch._C._cuda_isInBadFork,
+        "_exchange_device": torch._C._cuda_exchangeDevice,
+        "_maybe_exchange_device": torch._C._cuda_maybeExchangeDevice,
+        "_CudaDeviceProperties": DeviceProperties,
+        # These would ask NVML.
+        "_device_count_nvml": cuda.device_count,
+        "list_gpu_processes": cuda.list_gpu_processes,
+        "device_memory_used": _memory_used,
+        "utilization": with_torch_errors(cuda.utilization),
+        "memory_usage": with_torch_errors(cuda.memory_usage),
+    }.items():
+        patcher.replace(torch.cuda, name, new)
+    # The CUDA wheel defines this one only when CUDA is initialised.
+    torch.cuda._get_device_properties = cuda.get_device_properties
+    override(torch.cuda, "_cached_device_count", None)
+    engine = lookup(torch.autograd.Variable, "_execution_engine")
+    methods = {name: getattr(engine, name) for name in dir(engine) if not name.startswith("__")}
+    methods["run_backward"] = native.wrap_run_backward(engine.run_backward)
+    override(torch.autograd.Variable, "_execution_engine", types.SimpleNamespace(**methods))
+
+
+def _init() -> None:
+    count = BRIDGE.session().device_count
+    native.init_aten()
+    torch.cuda.default_generators = tuple(map(native.default_generator, range(count)))
+
+
+def _initialized() -> Session:
+    torch.cuda._lazy_init()
+    return BRIDGE.session()
+
+
+def _exchange(device: int) -> int:
+    if device < 0:
+        return -1
+    session = _initialized()
+    previous = session.current_device()
+    session.set_device(device)
+    return previous
+
+
+def _memory_used(device: Any = None) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return int(total - free)

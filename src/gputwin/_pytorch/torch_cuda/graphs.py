@@ -1,0 +1,97 @@
+"""The base of `torch.cuda.CUDAGraph`."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from gputwin import cuda
+from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
+from gputwin._pytorch.patcher import Patcher
+from gputwin._runtime import graphs
+from gputwin._runtime.allocator.blocks import PoolId
+
+
+class _WorkspaceOwner:
+    """Lives as long as a graph, whose pool may hold its streams' cuBLAS workspaces."""
+
+
+class _CUDAGraph:
+    _graph: graphs.Graph
+
+    def __new__(cls, keep_graph: bool = False, num_rng_states: int = 8) -> Any:
+        graph = super().__new__(cls)
+        graph._graph = graphs.Graph(num_rng_states)
+        return graph
+
+    @with_torch_errors
+    def capture_begin(self, pool: PoolId | None = None, capture_error_mode: str = "global") -> None:
+        torch.cuda._lazy_init()
+        BRIDGE.session()
+        if self._graph.handle:
+            raise RuntimeError(
+                "This CUDAGraph instance already owns a captured graph. To capture a new graph, "
+                f"{BRIDGE.profile.graphs.second_capture_advice}."
+            )
+        self._graph.begin(pool, capture_error_mode)
+
+    @with_torch_errors
+    def capture_end(self) -> None:
+        capture = self._graph.capture
+        if capture and capture.streams and BRIDGE.profile.blas.freed_with_graph:
+            owner = capture.kept["workspaces"] = _WorkspaceOwner()
+            weakref.finalize(
+                owner, BRIDGE.blas_workspaces.free, list(capture.streams)
+            ).atexit = False
+        del capture
+        self._graph.end()
+
+    # From torch 2.14 on, the subclass ends a capture in steps. The first does it all here.
+    capture_end_pre = capture_end
+
+    def capture_end_post(self) -> None:
+        pass
+
+    def instantiate(self) -> None:
+        if not self._graph.handle:
+            raise RuntimeError("capture_end() must have been called before calling instantiate")
+
+    @property
+    def _has_graph_exec(self) -> bool:
+        return bool(self._graph.handle)
+
+    @with_torch_errors
+    def replay(self) -> None:
+        if not self._graph.handle:
+            raise RuntimeError(BRIDGE.profile.graphs.replay_without_capture)
+        self._graph.replay()
+
+    @with_torch_errors
+    def reset(self) -> None:
+        self._graph.reset()
+
+    def pool(self) -> PoolId:
+        return self._graph.pool()
+
+    def pools(self) -> list[PoolId]:
+        return [self._graph.pool()]
+
+    def register_generator_state(self, generator: object) -> None:
+        """A generator is registered by its first use in the capture."""
+
+    enable_debug_mode = debug_dump = unsupported("dumping CUDA graphs")
+    raw_cuda_graph = raw_cuda_graph_exec = unsupported("raw handles of CUDA graphs")
+    set_raw_cuda_graph_exec = _get_rng_state_buffers = raw_cuda_graph
+    get_currently_capturing_graph = _retain_pool = unsupported("conditional nodes of CUDA graphs")
+    begin_capture_to_if_node = begin_capture_to_while_node = _retain_pool
+
+
+def apply(patcher: Patcher) -> None:
+    patcher.provide(_CUDAGraph=_CUDAGraph, _graph_pool_handle=graphs.new_pool_id)
+    patcher.provide_functions(isCurrentStreamCapturing=cuda.is_current_stream_capturing)
+    module = torch.cuda.graphs
+    patcher.replace(module, "_graph_pool_handle", graphs.new_pool_id)
+    patcher.replace(
+        module, "_cuda_isCurrentStreamCapturing", torch._C._cuda_isCurrentStreamCapturing
+    )
+    patcher.rebase(module, "CUDAGraph", _CUDAGraph)

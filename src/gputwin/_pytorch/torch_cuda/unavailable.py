@@ -1,0 +1,42 @@
+"""Features that the virtual GPU does not have. Each says so, and none reaches a real driver."""
+
+import torch
+
+from gputwin._pytorch.bridge import unsupported
+from gputwin._pytorch.patcher import Patcher
+
+_FEATURES = {
+    "checkpoints of a memory pool": ("_cuda_getCheckpointState", "_cuda_setCheckpointPoolState"),
+    "custom CUDA allocators": (
+        *("_cuda_customAllocator", "_cuda_changeCurrentAllocator", "_cuda_getAllocator"),
+        "_cuda_cudaHostAllocator",
+    ),
+    "handles of cuSOLVER": ("_cuda_getCurrentSolverHandle",),
+    "kernels compiled from CUDA source": ("_cuda_jiterator_compile_and_launch_kernel",),
+    "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
+    "torch.cuda.nccl (torch.distributed's nccl backend works)": (
+        *("_nccl_all_gather", "_nccl_all_reduce", "_nccl_broadcast", "_nccl_init_rank"),
+        *("_nccl_reduce", "_nccl_reduce_scatter", "_nccl_unique_id"),
+    ),
+}
+
+
+class _AllocatorState:
+    """Inductor imports this name, and uses it for CUDA graphs only."""
+
+
+def apply(patcher: Patcher) -> None:
+    patcher.provide_functions(tunableop_is_enabled=lambda: False)
+    patcher.provide(_cuda_CUDAAllocator_AllocatorState=_AllocatorState)
+    for feature, names in _FEATURES.items():
+        patcher.provide(**{name: unsupported(feature) for name in names})
+    for name, member in list(vars(torch._C).items()):
+        if (
+            name.startswith("_cuda_")
+            and name not in patcher.provided
+            and not isinstance(member, type)
+        ):
+            patcher.provide(**{name: unsupported(f"torch._C.{name}")})
+    for name in "temperature", "power_draw", "clock_rate":
+        patcher.replace(torch.cuda, name, unsupported(f"torch.cuda.{name}()"))
+    patcher.replace(torch.cuda, "_compile_kernel", unsupported("kernels compiled from CUDA source"))
