@@ -9,7 +9,7 @@ from tools.recorder.jobs import has_failed
 from tools.recorder.oracle import batch, recordings
 from tools.recorder.oracle.patches import patch
 from tools.recorder.oracle.recordings import Recording
-from tools.recorder.oracle.stable import stable
+from tools.recorder.oracle.stable import stable, without_split_totals
 from tools.recorder.oracle.traces.profiles import SHORT_TRACES, TRACES
 from tools.recorder.target import DATA, ROOT, RecorderError, Target
 
@@ -93,13 +93,20 @@ def _changes(name: str, value: Any) -> Any:
             return None
         del new["events"], new["final_stats"]
     changes = patch(old, new)
-    only_the_version = isinstance(changes, dict) and list(changes) == ["torch"]
+    only_the_version = isinstance(changes, dict) and list(_comparable(name, changes)) == ["torch"]
     return None if old == new or only_the_version else changes
+
+
+def _comparable(name: str, value: Any) -> Any:
+    """Frees in a capture are deferred, and now and then carried out in another order."""
+    value = stable(value)
+    return without_split_totals(value) if value and "_graphs." in name else value
 
 
 def _update(path: Path, value: Any, check: bool) -> bool:
     """Whether the file differs from the value. None means that there should be no file."""
-    found = list(differences(stable(files.read(path)) if path.exists() else None, stable(value)))
+    old = files.read(path) if path.exists() else None
+    found = list(differences(_comparable(path.name, old), _comparable(path.name, value)))
     if found and check:
         print(f"{path.relative_to(ROOT)} differs\n{describe(found, ('was', 'is'))}", flush=True)
     elif found:

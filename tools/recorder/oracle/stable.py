@@ -25,18 +25,20 @@ def stable(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if isinstance(value.get("events"), list):
-        value = _without_split_totals(value) | {"events": _with_frees_sorted(value["events"])}
+        value = without_split_totals(value) | {"events": _with_frees_sorted(value["events"])}
     if value.get("profile") == _DEFERS_FREES:
-        value = _without_split_totals(value)
+        value = without_split_totals(value)
     return {key: stable(each) for key, each in value.items()}
 
 
-def _without_split_totals(value: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_split_totals(each) if isinstance(each, dict) else each
+def without_split_totals(value: dict[str, Any]) -> dict[str, Any]:
+    """An object that held nothing else goes too."""
+    kept = {
+        key: without_split_totals(each) if isinstance(each, dict) else each
         for key, each in value.items()
         if not _SPLIT_TOTALS.match(key)
     }
+    return {key: each for key, each in kept.items() if each != {} or value[key] == {}}
 
 
 def _with_frees_sorted(events: list[list[Any]]) -> list[list[Any]]:
