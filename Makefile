@@ -49,6 +49,8 @@ lint: .venv/built
 	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	@# ruff does not see into the programs that tests keep in strings.
+	! grep -rnE --include='*.py' '(from|import) tools\b|["/]tools/' tests
 
 build: .venv/built
 
