@@ -10,6 +10,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _MAP_NORESERVE = 0x4000
 
@@ -75,7 +76,8 @@ class SharedFile:
 
     @classmethod
     def create(cls, label: str) -> "SharedFile":
-        descriptor = os.memfd_create(label)
+        # The Pythons of uv and conda are built for an old glibc, and so lack `os.memfd_create`.
+        descriptor = call_libc("memfd_create", os.fsencode(label), _MFD_CLOEXEC)
         os.fchmod(descriptor, 0o600)
         return cls(descriptor, cls.NAME.pack(os.getpid(), descriptor, os.fstat(descriptor).st_ino))
 

@@ -4,6 +4,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+from gputwin._pytorch.bridge import BRIDGE
+
 FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 CUDNN, MATH = SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH
 
@@ -130,8 +132,9 @@ def test_the_backend_is_the_one_that_the_card_would_use(
         assert torch._fused_sdp_choice(*tensors, mask) == expected.value
 
 
-def test_hopper_prefers_cudnn():
-    assert "Cudnn" in attend(*inputs()).grad_fn.name()
+def test_hopper_prefers_cudnn_from_torch_2_11():
+    expected = "Cudnn" if BRIDGE.profile.release >= (2, 11) else "Flash"
+    assert expected in attend(*inputs()).grad_fn.name()
 
 
 def test_a_backend_that_cannot_serve_says_why(capability):

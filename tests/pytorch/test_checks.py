@@ -88,7 +88,7 @@ def test_another_threads_stream_races_too(found):
     [
         "table[index] = 1",
         "table[index.view(1, 1), index]",
-        "table[mask] = 1",
+        "table[mask] = table.new_ones(4)",
         "table.T[:, index]",
         "table.index_add_(0, index, table.new_ones(1, 4))",
         "table.scatter_(0, index.expand(1, 4), 1)",

@@ -112,7 +112,9 @@ def test_cublas_has_a_workspace_for_each_thread_and_stream(tmp_path):
         torch._C._cuda_clearCublasWorkspaces()
         print(*sizes, torch.cuda.memory_allocated() >> 20)
     """
-    done = gputwin("run", script(tmp_path, code), env={"CUBLAS_WORKSPACE_CONFIG": ":1024:2"})
+    # From torch 2.15 on, workspaces are kept only on request.
+    env = {"CUBLAS_WORKSPACE_CONFIG": ":1024:2", "TORCH_CUBLAS_WORKSPACE_CACHE": 1}
+    done = gputwin("run", script(tmp_path, code), env=env)
     assert output(done) == "2 2 4 6 0"
 
 

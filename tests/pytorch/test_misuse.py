@@ -10,8 +10,14 @@ from gputwin._pytorch.bridge import BRIDGE
 
 FACTS = fact("misuse.json", str(BRIDGE.profile))
 
-# In this one, PyTorch reads memory that it has not initialised.
-CASES = [case for case in FACTS["cases"] if case.get("raises") != "UnicodeDecodeError"]
+# In the first of these, PyTorch reads memory that it has not initialised. In the second, up to
+# 2.11, a negative size overflows and is granted.
+CASES = [
+    case
+    for case in FACTS["cases"]
+    if case.get("raises") != "UnicodeDecodeError"
+    and not ("returns" in case and case["code"].endswith("caching_allocator_alloc(-1)"))
+]
 
 # Each case needs a process in which CUDA has not started, so each gets a fork.
 RUNNER = """

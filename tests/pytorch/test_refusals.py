@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from gputwin._pytorch.bridge import BRIDGE
+
 
 def real(*shape, dtype=torch.float32, device="cuda"):
     return torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
@@ -47,7 +49,9 @@ TWO = "Expected all tensors to be on the same device, but found at least two dev
         ("x[ints(1).to(1)]", "indices should be either on cpu or on the same device"),
         (
             "F.conv1d(real(1, 1, 3), cpu(1, 1, 1))",
-            "and weight type (torch.FloatTensor) should be the same",
+            "but got weight is on cpu, different from other tensors on cuda:0"
+            if BRIDGE.profile.release >= (2, 16)
+            else "and weight type (torch.FloatTensor) should be the same",
         ),
         (
             "torch.nn.GRU(2, 2)(real(1, 1, 2))",

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import sys
 import types
 from pathlib import Path
 
@@ -132,7 +133,8 @@ def test_the_operators_that_the_profile_calls_absent_have_no_kernel_for_cuda():
 
 
 def test_the_names_that_the_profile_calls_absent_are():
-    assert not [n for n in BRIDGE.profile.absent_names if hasattr(torch._C, n.rpartition(".")[2])]
+    for module, _, name in (full.rpartition(".") for full in BRIDGE.profile.absent_names):
+        assert not hasattr(sys.modules[module], name)
 
 
 def test_only_compat_asks_for_the_version():

@@ -129,11 +129,11 @@ def test_an_observer_sees_the_memory_at_an_out_of_memory_error(monkeypatch):
     assert [facts[:3] for facts in seen] == [(0, 1 << 40, total)] and seen[0][3] >= free
 
 
-def test_asking_for_the_blas_handle_allocates_its_workspace():
+def test_asking_for_the_blas_handle_allocates_its_workspace_if_that_is_kept():
     torch._C._cuda_clearCublasWorkspaces()
     before = torch.cuda.memory_allocated()
     assert torch.cuda.current_blas_handle() == torch.cuda.current_blas_handle() != 0
-    assert torch.cuda.memory_allocated() - before == 32 * MIB
+    assert torch.cuda.memory_allocated() - before == 32 * MIB * BRIDGE.profile.blas.keeps_workspaces
 
 
 def test_host_memory_can_be_registered():
@@ -204,9 +204,8 @@ def test_the_summary_and_the_error_are_pytorchs_to_the_character():
             "print(torch.cuda.memory_summary())"
         ),
     )
-    assert (
-        output(done) == f"{fact('oom_message.txt').strip()}\n{fact('memory_summary.txt').strip()}"
-    )
+    texts = (fact(name, str(BRIDGE.profile)) for name in ("oom_message.txt", "memory_summary.txt"))
+    assert output(done) == "\n".join(text.strip() for text in texts)
 
 
 def test_visible_devices_can_be_set_until_the_driver_starts():

@@ -51,10 +51,11 @@ def test_long_lists_of_tensors_work():
 def test_saving_keeps_devices_views_and_sharing(zipped):
     base, file = torch.arange(6.0, device="cuda:1"), io.BytesIO()
     torch.save([base, base[2:], base.to_sparse()], file, _use_new_zipfile_serialization=zipped)
-    whole, view, sparse = torch.load(io.BytesIO(file.getvalue()))
+    whole, view, sparse = torch.load(io.BytesIO(file.getvalue()), weights_only=zipped)
     assert whole.device == sparse.device == base.device and torch.equal(sparse.to_dense(), base)
     assert view.data_ptr() == whole.data_ptr() + 8 and torch.equal(whole, base)
-    assert torch.load(io.BytesIO(file.getvalue()), map_location="cpu")[1].tolist() == [2, 3, 4, 5]
+    on_cpu = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=zipped)
+    assert on_cpu[1].tolist() == [2, 3, 4, 5]
 
 
 def test_copies_and_pickles_are_independent():

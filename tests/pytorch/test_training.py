@@ -79,6 +79,7 @@ def test_data_parallel_takes_a_single_models_steps(devices):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed it")
 def test_torchscript_runs_without_fusing():
     x = torch.randn(4, device="cuda")
     traced = torch.jit.trace(lambda t: (t + 1).relu() * 2, x)

@@ -67,7 +67,9 @@ class Patcher:
         self._replaced: dict[int, tuple[object, object]] = {}
 
     def replace(self, owner: object, name: str, new: object) -> None:
-        self._set(owner, _local_name(owner, name), new)
+        """Set a name, unless the profile says that this release lacks it."""
+        if _full_name(owner, name) not in BRIDGE.profile.absent_names:
+            self._set(owner, _local_name(owner, name), new)
 
     def add(self, owner: object, name: str, new: object) -> None:
         """Set a name that only the CUDA wheel has, so that it can be checked only there."""

@@ -34,6 +34,7 @@ _NEW_NAMES = {
         ),
     },
     14: {"torch._C._cuda_memoryMetadataSupported"},
+    16: {"torch.cuda.memory.HostMemPool"},
 }
 _NEW_SETTINGS = {
     11: {"large_segment_size_mb"},

@@ -24,6 +24,14 @@ struct DeviceGuardInterface : c10::impl::DeviceGuardImplInterface {
 #endif
 };
 
+inline bool asks_for_timing(c10::EventFlag flag) {
+#if GPUTWIN_TORCH_AT_LEAST(16)
+  return flag & c10::EventFlag::TIMING;
+#else
+  return flag == c10::EventFlag::BACKEND_DEFAULT;
+#endif
+}
+
 }  // namespace gputwin::compat
 
 #undef GPUTWIN_TORCH_AT_LEAST

@@ -10,7 +10,7 @@ from torch._prims_common import suggest_memory_format
 from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.ops.matmul import slow_half_types
 from gputwin._pytorch.ops.reductions import sum_scratch
-from gputwin._pytorch.ops.rules import Family, Outs, Scratch, Target, meta_tensor, require
+from gputwin._pytorch.ops.rules import Family, Operator, Outs, Scratch, Target, meta_tensor, require
 
 family = Family()
 aten = torch.ops.aten
@@ -204,8 +204,16 @@ def _backward_scratch(
 # Unfolding and folding
 
 
+@family.kernel("im2col.default", "col2im.default")
+def _in_storage_of_inputs_size(operator: Operator, self: Tensor, **options: Any) -> Any:
+    """CUDA's result starts as `empty_like(self)`, and keeps that storage unless it has to grow."""
+    result = operator(self, **options)
+    if result.untyped_storage().nbytes() >= self.nbytes:
+        return result
+    return self.new_empty(self.numel()).as_strided(result.shape, result.stride()).copy_(result)
+
+
 def _resized_from_input(scratch: Scratch, x: Tensor, elements: int) -> None:
-    """The result starts as `empty_like(input)`, and is reallocated if it has to grow."""
     if elements > x.numel():
         scratch.alloc(x.nbytes)
     else:

@@ -12,7 +12,7 @@ _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .*you tried to allocate (\d+) 
 def raise_as_cuda(registry: Registry, operator: str, message: str) -> None:
     """Return if the CPU's error is CUDA's too."""
     for failure in registry.failures(operator.removeprefix("aten::")):
-        if failure.pattern.search(message):
+        if re.search(failure.pattern, message):
             raise failure.translate(operator, message)
     if "not implemented on the CPU" in message:
         raise NotImplementedError(f"gputwin cannot run this form of {operator}: {message}")

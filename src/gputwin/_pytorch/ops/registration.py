@@ -17,6 +17,7 @@ from gputwin._pytorch.ops.rules.family import Check, Rule
 
 Spec = native.Spec
 MissingDtypes = Mapping[str, Mapping[str, list[str]]]
+MissingKernels = list[tuple[list[torch.dtype], str]]  # The inputs' dtypes, and the error's text.
 ScratchPlan = tuple[list[tuple[native.ScratchStep, int]], list[str]]  # The steps and the caveats.
 
 _GENERIC_KEYS = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
@@ -31,8 +32,9 @@ class Registration:
         """This checks each rule against its operator's schema, and changes nothing yet."""
         self._registry = registry
         self._entries = entries
+        missing = {name: _missing_kernels(row) for name, row in missing_dtypes.items()}
         self._specs = [
-            self._dense(entry, missing_dtypes) if key == "CUDA" else self._other_layout(entry, key)
+            self._dense(entry, missing) if key == "CUDA" else self._other_layout(entry, key)
             for entry in entries
             for key in entry.keys
             if key != "CUDA" or registry.rule(entry.name).primitive is None
@@ -70,7 +72,7 @@ class Registration:
                 new.add((name, "CUDA"))
         native.register_operators([self._foreign(*kernel) for kernel in new])
 
-    def _dense(self, entry: Entry, missing_dtypes: MissingDtypes) -> Spec:
+    def _dense(self, entry: Entry, missing_kernels: Mapping[str, MissingKernels]) -> Spec:
         name, rule = f"aten::{entry.name}", self._registry.rule(entry.name)
         if rule.kernel and rule.kernel.on_device:
             route = Route.PYTHON
@@ -90,12 +92,8 @@ class Registration:
             spec.delegate = f"aten::{entry.delegate}"
             has_rules = not self._registry.rules.keys().isdisjoint((entry.name, entry.delegate))
             spec.plain_pointwise = entry.pointwise and not has_rules
-        if missing := missing_dtypes.get(entry.signature):
-            spec.missing_kernels = [
-                ([getattr(torch, dtype) for dtype in dtypes.split(",")], _not_implemented(kernel))
-                for kernel, cases in missing.items()
-                for dtypes in cases
-            ]
+        if missing := missing_kernels.get(entry.signature):
+            spec.missing_kernels = missing
             spec.promoting = [n for n, argument in enumerate(entry.inputs) if argument in _OPERANDS]
         if entry.name in self._registry.rules:
             _apply_rule(rule, spec, name)
@@ -149,9 +147,14 @@ def _synchronizes(entry: Entry, rule: Rule) -> bool:
     return entry.depends_on_data and not rule.never_synchronizes
 
 
-def _not_implemented(kernel: str) -> str:
-    name, _, dtype = kernel.rpartition(":")
-    return f"\"{name}\" not implemented for '{dtype}'"
+def _missing_kernels(row: Mapping[str, list[str]]) -> MissingKernels:
+    kernels = []
+    for kernel, cases in row.items():
+        name, _, dtype = kernel.rpartition(":")
+        text = f"\"{name}\" not implemented for '{dtype}'"
+        for case in cases:
+            kernels.append(([getattr(torch, name) for name in case.split(",")], text))
+    return kernels
 
 
 def _apply_device_check(spec: Spec, entry: Entry, key: str, route: Route, rule: Rule) -> None:

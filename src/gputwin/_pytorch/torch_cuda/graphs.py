@@ -79,9 +79,13 @@ class _CUDAGraph:
     def register_generator_state(self, generator: object) -> None:
         """A generator is registered by its first use in the capture."""
 
+    def _get_rng_state_buffers(self) -> list[Any]:
+        """The subclass would keep these alive, which the runtime's graph does itself."""
+        return []
+
     enable_debug_mode = debug_dump = unsupported("dumping CUDA graphs")
     raw_cuda_graph = raw_cuda_graph_exec = unsupported("raw handles of CUDA graphs")
-    set_raw_cuda_graph_exec = _get_rng_state_buffers = raw_cuda_graph
+    set_raw_cuda_graph_exec = raw_cuda_graph
     get_currently_capturing_graph = _retain_pool = unsupported("conditional nodes of CUDA graphs")
     begin_capture_to_if_node = begin_capture_to_while_node = _retain_pool
 

@@ -2,17 +2,21 @@
 
 import enum
 import functools
+import sys
 import types
 from typing import Any
 
 import torch
 
 from gputwin import cuda
+from gputwin._imports import when_imported
 from gputwin._pytorch.bridge import BRIDGE, caveat, with_torch_errors
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops.attention import choice
 from gputwin._pytorch.patcher import Patcher, lookup, override
 from gputwin.cuda._cudart import Cudart
+
+_CUDNN_RNN = "torch.backends.cudnn.rnn"
 
 
 def apply(patcher: Patcher) -> None:
@@ -78,9 +82,14 @@ def _provide_cudnn(patcher: Patcher) -> None:
     override(type(facade), "benchmark_limit", torch.backends.ContextProp(get, put))
     module = lookup(facade, "m")
     override(module, "_cudnn", library)
-    override(getattr(facade.rnn, "m", facade.rnn), "_cudnn", library)
     override(module, "_init", lambda: True)
     override(module, "__cudnn_version", BRIDGE.toolkit.cudnn_number)
+
+    def patch_rnn() -> None:
+        rnn = sys.modules[_CUDNN_RNN]  # The module, or an object in front of it.
+        override(getattr(rnn, "m", rnn), "_cudnn", library)
+
+    when_imported(_CUDNN_RNN, patch_rnn)
 
 
 class _Cudart(Cudart):

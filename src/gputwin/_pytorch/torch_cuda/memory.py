@@ -16,6 +16,7 @@ from gputwin._runtime.runtime import RUNTIME
 
 
 class _MemPool:
+    allocator = allocator_device = None  # Only a pool with a custom allocator has these.
     _id: PoolId | None = None
 
     def __init__(self, allocator: object, by_user: bool, use_on_oom: bool, no_split: bool) -> None:

@@ -25,6 +25,10 @@ class _AllocatorState:
     """Inductor imports this name, and uses it for CUDA graphs only."""
 
 
+class _HostMemPool:
+    __init__ = unsupported("pools of pinned memory")
+
+
 def apply(patcher: Patcher) -> None:
     patcher.provide_functions(tunableop_is_enabled=lambda: False)
     patcher.provide(_cuda_CUDAAllocator_AllocatorState=_AllocatorState)
@@ -39,4 +43,5 @@ def apply(patcher: Patcher) -> None:
             patcher.provide(**{name: unsupported(f"torch._C.{name}")})
     for name in "temperature", "power_draw", "clock_rate":
         patcher.replace(torch.cuda, name, unsupported(f"torch.cuda.{name}()"))
+    patcher.replace(torch.cuda.memory, "HostMemPool", _HostMemPool)
     patcher.replace(torch.cuda, "_compile_kernel", unsupported("kernels compiled from CUDA source"))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
+from torch._prims_common import suggest_memory_format
 from torch.distributed import ReduceOp
 
 from gputwin._pytorch.bridge import BRIDGE
@@ -35,7 +35,7 @@ def checked(tensors: Sequence[Tensor], is_nccl: bool, any_order: bool = False) -
         if any_order or not is_nccl:
             what = "Tensors for P2P" if any_order else "On gputwin, gloo's CUDA tensors"
             require(
-                is_non_overlapping_and_dense_or_false(tensor),
+                torch.ops.aten.is_non_overlapping_and_dense(tensor),
                 f"{what} must be non-overlapping and dense",
             )
         else:

@@ -169,7 +169,7 @@ class Guard final : public compat::DeviceGuardInterface {
       c10::SmallVector<PyObject*, 8> dropped;
       dropped_events_.pop_all(dropped);
       for (PyObject* old : dropped) drop_with_gil(old);
-      *slot = backend.new_event(/*timing=*/flag == c10::EventFlag::BACKEND_DEFAULT).ptr();
+      *slot = backend.new_event(compat::asks_for_timing(flag)).ptr();
     }
     backend.record_event(device_of(stream), stream.id(), event(*slot));
   }

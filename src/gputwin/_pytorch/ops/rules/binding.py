@@ -4,7 +4,6 @@ Each parameter of a rule names an argument, unless its annotation is `Target`, `
 `Operator`. A `**` parameter takes all other arguments. All this is checked at registration.
 """
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -43,6 +42,9 @@ class Operator(Protocol):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
+_EXTRAS = Target, Outs, Operator, Scratch  # What a rule can ask for by annotation.
+
+
 class Schema:
     def __init__(self, name: str) -> None:
         """`name` is as in "aten::add.Tensor"."""
@@ -51,6 +53,7 @@ class Schema:
         self._schema = torch._C._get_schema(base, overload)
         self.arguments: list[Any] = self._schema.arguments
         self.positions = {argument.name: n for n, argument in enumerate(self.arguments)}
+        self.outs = [n for n, argument in enumerate(self.arguments) if argument.is_out]
 
     @property
     def result_names(self) -> list[str]:
@@ -75,8 +78,7 @@ class Schema:
         return getattr(packet, self._schema.overload_name or "default")
 
 
-@dataclasses.dataclass(frozen=True)
-class Unbound:
+class Unbound(NamedTuple):
     """A rule's function, before it is matched with a schema."""
 
     function: Callable[..., Any]
@@ -87,11 +89,12 @@ class Unbound:
 
     def bind(self, schema: Schema) -> Callable[..., Any]:
         """A function of the arguments, the target and, for a scratch rule, the `Scratch`."""
-        function, count = self.function, len(schema.arguments)
-        outs = [n for n, argument in enumerate(schema.arguments) if argument.is_out]
-        sources, operator = self._sources(schema, outs)
-        read = {*sources.values(), *(outs if count + 1 in sources.values() else ())}
-        defaults = self._required_defaults(schema, read)
+        function, first_extra = self.function, len(schema.arguments)
+        sources = self._sources(schema)
+        wanted = {_EXTRAS[n - first_extra] for n in sources.values() if n >= first_extra}
+        outs = schema.outs if Outs in wanted else []
+        operator = schema.operator() if Operator in wanted else None
+        defaults = self._required_defaults(schema, {*sources.values(), *outs})
 
         def call(arguments: Arguments, target: Target, scratch: Scratch | None = None) -> Any:
             for position, default in defaults:
@@ -101,30 +104,29 @@ class Unbound:
                         f"gputwin does not support the argument `{schema.arguments[position].name}`"
                         f" of {schema.name} on its virtual GPUs"
                     )
-            values = *arguments, target, Outs(arguments[n] for n in outs), operator, scratch
+            given_outs = Outs([arguments[n] for n in outs])
+            values = *arguments, target, given_outs, operator, scratch
             return function(**{name: values[source] for name, source in sources.items()})
 
         return call
 
-    def _sources(self, schema: Schema, outs: list[int]) -> tuple[dict[str, int], Any]:
-        """Each parameter's position among the values that `bind` lays out, and the operator."""
-        count, rename = len(schema.arguments), self.rename or {}
-        special = {Target: count, Outs: count + 1, Operator: count + 2, Scratch: count + 3}
-        sources: dict[str, int] = {}
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            if (
-                parameter.kind is parameter.VAR_POSITIONAL
-                or parameter.default is not parameter.empty
-            ):
-                raise TypeError(f"a rule's parameter `{name}` could hide a change of {schema.name}")
-            if parameter.kind is parameter.VAR_KEYWORD:
-                taken = {*sources.values(), *(outs if special[Outs] in sources.values() else ())}
-                sources |= {other: n for other, n in schema.positions.items() if n not in taken}
-            elif parameter.annotation in special:
-                sources[name] = special[parameter.annotation]
+    def _sources(self, schema: Schema) -> dict[str, int]:
+        """Each parameter's position in a list of the operator's arguments and then the extras."""
+        function, rename = self.function, self.rename or {}
+        code = function.__code__  # `inspect.signature` would add a tenth to the bridge's start-up.
+        if code.co_flags & inspect.CO_VARARGS or function.__defaults__ or function.__kwdefaults__:
+            raise TypeError(f"a rule's `*` or default could hide a change of {schema.name}")
+        sources, taken = {}, set()
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            annotation = function.__annotations__.get(name)
+            if annotation in _EXTRAS:
+                sources[name] = len(schema.arguments) + _EXTRAS.index(annotation)
             else:
-                sources[name] = schema.position(rename.get(name, name), parameter.annotation)
-        return sources, schema.operator() if special[Operator] in sources.values() else None
+                sources[name] = schema.position(rename.get(name, name), annotation)
+            taken.update(schema.outs if annotation is Outs else [sources[name]])
+        if code.co_flags & inspect.CO_VARKEYWORDS:
+            sources |= {name: n for name, n in schema.positions.items() if n not in taken}
+        return sources
 
     def _required_defaults(self, schema: Schema, read: set[int]) -> list[tuple[int, Any]]:
         if self.unused is None:

@@ -7,7 +7,6 @@ arguments; `rename` maps its parameters to the schema's names where those differ
 """
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -53,7 +52,7 @@ class DeviceRule(NamedTuple):
 
 
 class Failure(NamedTuple):
-    pattern: re.Pattern[str]
+    pattern: str  # A regular expression.
     operators: tuple[str, ...]  # Empty for any: a CPU kernel may fail inside another's.
     translate: Callable[[str, str], Exception]  # From the operator's name and the CPU's message.
 
@@ -190,7 +189,7 @@ class Family:
         """When a CPU kernel's message matches, raise the error that this function returns."""
 
         def declare(translate: F) -> F:
-            self.failures.append(Failure(re.compile(pattern), operators, translate))
+            self.failures.append(Failure(pattern, operators, translate))
             return translate
 
         return declare
