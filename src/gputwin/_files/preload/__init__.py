@@ -4,16 +4,12 @@
 that go around libc.
 """
 
-import hashlib
 import os
-import platform
-import shlex
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from gputwin import _system
+from gputwin import _compiler
 from gputwin._files import landlock
 from gputwin._files.changes import Change, Kind, compare, is_folder, list_folder
 from gputwin._files.mounts import is_within
@@ -21,7 +17,7 @@ from gputwin._files.renames import PRELOAD_LIBRARY
 from gputwin._system import SetupError
 
 _SOURCES = Path(__file__).parent
-_FLAGS = "-std=gnu11", "-O2", "-fPIC", "-shared", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE"
+_FLAGS = "-std=gnu11", "-O2", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE", f"-I{_SOURCES}", "-ldl"
 _PLACEHOLDER, _UNLISTED = "/.//./.", ".gputwin-unlisted"  # As in view.h.
 
 
@@ -95,26 +91,7 @@ def _duplicate(source: str, target: str) -> None:
 
 
 def _compiled() -> str:
-    digest = hashlib.sha256(repr((_FLAGS, platform.machine(), platform.libc_ver())).encode())
-    for source in sorted(_SOURCES.glob("*.[ch]")):
-        digest.update(source.read_bytes())
-    library = Path(_system.cache_folder(), f"preload-{digest.hexdigest()[:16]}.so")
-    if library.exists():
-        return str(library)
-    found = filter(shutil.which, ("cc", "gcc", "clang"))
-    compiler = shlex.split(os.environ.get("CC", "")) or [next(found, "cc")]
-    draft = library.with_suffix(f".{os.getpid()}.tmp")
-    try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        command = *compiler, *_FLAGS, str(_SOURCES / "calls.c"), "-ldl", "-o", str(draft)
-        subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True
-        )
-        draft.replace(library)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise SetupError(
-            "overlay mounts are forbidden here, so a dry run needs a small library to guard your "
-            f"files, and {compiler[0]} could not compile it in {library.parent}: "
-            f"{getattr(error, 'stderr', None) or error}"
-        ) from error
-    return str(library)
+    header, source = ((_SOURCES / name).read_text() for name in ("view.h", "calls.c"))
+    source = f"// {_compiler.digest(header)}\n{source}"
+    purpose = "guarding your files in a dry run where overlay mounts are forbidden"
+    return _compiler.shared_library("preload", source, _FLAGS, purpose)
