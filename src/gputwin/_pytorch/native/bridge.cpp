@@ -174,6 +174,18 @@ void register_operators(std::vector<Spec> specs) {
   });
   module.def("was_received",
              [](at::Storage storage) { return storage.unsafeGetStorageImpl()->received_cuda(); });
+  module.def("owns_memory", [](uintptr_t storage) {
+    return reinterpret_cast<c10::StorageImpl*>(storage)->data_ptr().get_deleter() == &release;
+  });
+  module.def("set_owns_memory", [](uintptr_t storage, bool owns) {
+    // The plain accessors raise for a storage that a later run of the graph has overwritten.
+    c10::DataPtr& data =
+        reinterpret_cast<c10::StorageImpl*>(storage)->_mutable_data_ptr_no_checks();
+    void* address = data.get();
+    data.release_context();
+    data = {address, address, owns ? &release : &c10::detail::deleteNothing, data.device()};
+    return reinterpret_cast<uintptr_t>(address);
+  });
   module.def("forbid_resizing",
              [](at::Storage storage) { storage.unsafeGetStorageImpl()->set_resizable(false); });
   module.def("alias_as_cpu", [](const at::Tensor& tensor) {

@@ -260,6 +260,12 @@ def received_storage(
     """A storage over another process's memory, which keeps `owner` alive."""
 
 def was_received(storage: torch.UntypedStorage, /) -> bool: ...
+def owns_memory(storage_impl: int, /) -> bool:
+    """Whether dropping the storage at that address frees a block of the caching allocator."""
+
+def set_owns_memory(storage_impl: int, owns: bool, /) -> int:
+    """Returns the block's address."""
+
 def forbid_resizing(storage: torch.UntypedStorage, /) -> None: ...
 def alias_as_cpu(tensor: Tensor, /) -> Tensor:
     """A CPU tensor over the same bytes. It does not keep them alive."""
@@ -277,6 +283,7 @@ def launch(
     """Submit a kernel that `run` computes to the current stream.
 
     It is checked for races, traced, captured by a graph and, if `skippable`, skipped by a dry run.
+    `run` may return a pair of lists like `reads` and `writes`, with what it really touched.
     """
 
 def event_at(event_id: int, /) -> Event: ...

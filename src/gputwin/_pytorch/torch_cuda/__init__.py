@@ -9,6 +9,7 @@ from gputwin._pytorch.patcher import Patcher
 from gputwin._pytorch.torch_cuda import (
     comm,
     devices,
+    graph_trees,
     graphs,
     ipc,
     libraries,
@@ -26,6 +27,7 @@ def apply(patcher: Patcher, backend: Backend) -> None:
     streams.apply(patcher)
     memory.apply(patcher, backend)
     graphs.apply(patcher)
+    graph_trees.apply(patcher)
     libraries.apply(patcher)
     comm.apply(patcher)
     ipc.apply(patcher)

@@ -6,7 +6,6 @@ from gputwin._pytorch.bridge import unsupported
 from gputwin._pytorch.patcher import Patcher
 
 _FEATURES = {
-    "checkpoints of a memory pool": ("_cuda_getCheckpointState", "_cuda_setCheckpointPoolState"),
     "custom CUDA allocators": (
         *("_cuda_customAllocator", "_cuda_changeCurrentAllocator", "_cuda_getAllocator"),
         "_cuda_cudaHostAllocator",
@@ -21,17 +20,12 @@ _FEATURES = {
 }
 
 
-class _AllocatorState:
-    """Inductor imports this name, and uses it for CUDA graphs only."""
-
-
 class _HostMemPool:
     __init__ = unsupported("pools of pinned memory")
 
 
 def apply(patcher: Patcher) -> None:
     patcher.provide_functions(tunableop_is_enabled=lambda: False)
-    patcher.provide(_cuda_CUDAAllocator_AllocatorState=_AllocatorState)
     for feature, names in _FEATURES.items():
         patcher.provide(**{name: unsupported(feature) for name in names})
     for name, member in list(vars(torch._C).items()):

@@ -21,6 +21,12 @@ class Pool:
         self.small = SizeClass(self, True)
         self.large = SizeClass(self, False)
 
+    def free_block_around(self, address: int, size: int) -> "Block | None":
+        for block in self.small.free_blocks() + self.large.free_blocks():
+            if block.address <= address and address + size <= block.address + block.size:
+                return block
+        return None
+
 
 class SizeClass:
     """A pool's small or large blocks. Each stream has its own list of free ones."""

@@ -201,6 +201,23 @@ class CachingAllocator:
     def blocks(self) -> list[Block]:
         return self._guarded(lambda: list(self._live.values()))
 
+    def live_ranges(self) -> list[tuple[int, int]]:
+        """The start and end of each live allocation, on a device or pinned."""
+        pinned = [
+            (block.address, block.address + block.size) for block in self._pinned.live.values()
+        ]
+        return [
+            (block.address, block.address + block.requested) for block in self.blocks()
+        ] + pinned
+
+    def pool_blocks(self, device: int, id: PoolId) -> list[tuple[int, int, int]]:
+        """The address, size and requested size of each live block of a pool."""
+        return [(b.address, b.size, b.requested) for b in self.blocks() if _is_in(b, device, id)]
+
+    def restore_pool(self, device: int, id: PoolId, blocks: list[tuple[int, int, int]]) -> None:
+        """Make these a pool's only live blocks, as PyTorch's `setCheckpointPoolState` does."""
+        self._guarded(lambda: self._restore_pool(device, id, blocks))
+
     def owns_pinned(self, address: int) -> bool:
         return self._pinned.block_at(address) is not None
 
@@ -354,6 +371,19 @@ class CachingAllocator:
         self.freed += self._held
         self._held = []
 
+    def _restore_pool(self, device: int, id: PoolId, blocks: list[tuple[int, int, int]]) -> None:
+        GATE.hold_signals()
+        self.freed += [a for a, block in self._live.items() if _is_in(block, device, id)]
+        self._settle()
+        allocator = self._device(device)
+        allocator.begin_call()
+        allocator.wait_for(allocator.pools[id])
+        for address, size, request in blocks:
+            free = allocator.pools[id].free_block_around(address, size)
+            if free is None:
+                raise RuntimeError(f"the pool no longer has the checkpoint's block {address:#x}")
+            self._live[address] = allocator.place(free, address, size, request)
+
     def _release_pool(self, allocator: DeviceAllocator, id: PoolId, empty: bool) -> None:
         pool = allocator.pools.get(id)
         if pool is None or not pool.users:
@@ -362,6 +392,10 @@ class CachingAllocator:
         if empty:
             pool.use_on_oom = False
             allocator.empty_pool(pool)
+
+
+def _is_in(block: Block, device: int, id: PoolId) -> bool:
+    return block.segment.device == device and block.segment.home.owner.pool.id == id
 
 
 def _including(users: list[tuple[int, int]] | None, user: tuple[int, int]) -> list[tuple[int, int]]:

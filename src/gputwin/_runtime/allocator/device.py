@@ -88,6 +88,11 @@ class DeviceAllocator:
         """Hand out given bytes of a free block, to restore a recorded state."""
         home = block.segment.home
         home.remove(block)
+        cuts = (block.address < address) + (address + size < block.address + block.size)
+        if cuts and not block.segment.page_size:  # Each piece counts as split, and inactive.
+            was_whole = not block.is_split()
+            self.stats.inactive_split.add(block.segment.small, cuts + was_whole)
+            self.stats.inactive_split_bytes.add(block.segment.small, block.size * was_whole)
         if block.address < address:
             head, block = block, block.split(address - block.address)
             home.add(head)
@@ -114,7 +119,7 @@ class DeviceAllocator:
         if self.captures:  # Giving memory back would wait for the device.
             return
         if not self.may_not_wait():
-            self._wait_for(None)
+            self.wait_for(None)
             reclaim.release_pool(self.segments, self.default_pool)
         for pool in list(self.pools.values()):
             self._release_if_unused(pool)
@@ -131,7 +136,7 @@ class DeviceAllocator:
         """Release a pool that has lost its last user now, not at the next `empty_cache`."""
         if not pool.users and not self.captures:
             self.begin_call()
-            self._wait_for(pool)
+            self.wait_for(pool)
             self._release_if_unused(pool)
 
     def _pool_for(self, stream: int) -> Pool:
@@ -311,7 +316,7 @@ class DeviceAllocator:
             self.log.note_block(events.FREE_COMPLETED, block)
             self._cache(block)
 
-    def _wait_for(self, pool: Pool | None) -> None:
+    def wait_for(self, pool: Pool | None) -> None:
         GATE.hold_signals()
         self.stats.counts["num_sync_all_streams"] += 1
         self._fence_held()

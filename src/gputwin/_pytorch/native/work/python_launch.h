@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "dry_run/skipped.h"
+#include "work/tape.h"
 
 namespace gputwin {
 
@@ -27,17 +27,27 @@ inline bool mark_for_dry_run(const Tensors& reads, const Tensors& writes) {
   return !large;
 }
 
+inline void set_accesses(Work& work, const Tensors& reads, const Tensors& writes) {
+  work.accesses.clear();
+  for (const at::Tensor& tensor : reads) work.accesses.emplace_back(Region(tensor), kRead);
+  for (const at::Tensor& tensor : writes) work.accesses.emplace_back(Region(tensor), kWrite);
+}
+
 // Submits `run` to the current stream. A dry run skips it for large tensors, if it is `skippable`.
 inline void launch_python(const std::string& name, py::handle run, const Tensors& reads,
                           const Tensors& writes, bool skippable) {
   submit(kernel_label(name), [&](Work& work) {
-    for (const at::Tensor& tensor : reads) work.accesses.emplace_back(Region(tensor), kRead);
-    for (const at::Tensor& tensor : writes) work.accesses.emplace_back(Region(tensor), kWrite);
-    if (process.dry && !mark_for_dry_run(reads, writes) && skippable) return;
-    if (work.mode == Mode::Capture)
-      backend.capture_call(current.device, run);
-    else
-      run();
+    set_accesses(work, reads, writes);
+    if (process.dry) count_dry_launch();
+    if (process.dry && !mark_for_dry_run(reads, writes) && skippable) {
+      if (work.mode == Mode::Capture) Tape::append(nullptr);  // So that the graph is not empty.
+      return;
+    }
+    if (work.mode == Mode::Capture) return backend.capture_call(current.device, run);
+    if (py::object touched = run(); py::isinstance<py::tuple>(touched)) {
+      auto [read, written] = touched.cast<std::pair<Tensors, Tensors>>();
+      set_accesses(work, read, written);
+    }
   });
 }
 
