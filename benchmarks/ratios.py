@@ -39,6 +39,8 @@ ROWS = {
     "fp32 step / CPU": (twin("fp32"), plain("fp32")),
     "bf16 step / CPU fp32": (twin("bf16"), plain("fp32")),
     "fp16 step / CPU fp32": (twin("fp16"), plain("fp32")),
+    "compiled fp32 step / eager": (twin("compiled"), twin("fp32")),
+    "compiled bf16 step / eager": (twin("compiled_bf16"), twin("bf16")),
     "fp32 convolutions / CPU": (twin("conv"), plain("conv")),
     "fp16 convolutions / CPU fp32": (twin("conv_fp16"), plain("conv")),
     "500 small operators / CPU": (twin("small"), plain("small")),

@@ -28,7 +28,11 @@ def training_step(
 
 
 def transformer(
-    precision: torch.dtype | None = None, width: int = 256, depth: int = 4, length: int = 128
+    precision: torch.dtype | None = None,
+    width: int = 256,
+    depth: int = 4,
+    length: int = 128,
+    compiled: bool = False,
 ) -> Work:
     layers = [
         nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
@@ -36,7 +40,7 @@ def transformer(
     ]
     model = nn.Sequential(nn.Embedding(4096, width), *layers, nn.Linear(width, 4096))
     ids = torch.randint(4096, (8, length))
-    return training_step(model, ids, ids, precision)
+    return training_step(torch.compile(model) if compiled else model, ids, ids, precision)
 
 
 def convnet(precision: torch.dtype | None = None) -> Work:
@@ -87,6 +91,8 @@ WORKLOADS: dict[str, Callable[[], Work]] = {
     "fp32": transformer,
     "bf16": lambda: transformer(torch.bfloat16),
     "fp16": lambda: transformer(torch.float16),
+    "compiled": lambda: transformer(compiled=True),
+    "compiled_bf16": lambda: transformer(torch.bfloat16, compiled=True),
     "large": lambda: transformer(None, 2048, 24, 512),
     "conv": convnet,
     "conv_fp16": lambda: convnet(torch.float16),

@@ -16,7 +16,7 @@ def environment(**changes):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if name not in ("PYTHONPATH", "USE_HUB_KERNELS", "TRITON_INTERPRET")
+        if name not in ("PYTHONPATH", "USE_HUB_KERNELS", "TORCHINDUCTOR_CACHE_DIR")
         and (name == "GPUTWIN_CACHE_DIR" or not name.startswith("GPUTWIN_"))
     }
     return kept | {name: str(value) for name, value in changes.items()}

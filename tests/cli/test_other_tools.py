@@ -1,9 +1,7 @@
 """What a program meets beside PyTorch: NVML, nvidia-smi, Triton and compiled extensions."""
 
-import importlib.util
 import sysconfig
 
-import pytest
 from support import call, gputwin, output, script
 
 
@@ -65,24 +63,3 @@ def test_a_compiled_extension_is_refused_the_devices_memory(tmp_path):
     refusal = "{} is in a compiled CUDA extension (fast.so)"
     lines = output(gputwin("run", script(tmp_path, code))).split("\n")
     assert lines == ["7", refusal.format("forward"), "7", refusal.format("launch")]
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="the CPU wheel has no Triton")
-def test_an_autotuned_triton_kernel_runs_in_the_interpreter(tmp_path):
-    code = """
-        import torch, triton
-        import triton.language as tl
-
-        @triton.autotune([triton.Config({"BLOCK": n}) for n in (4, 8)], key=["count"])
-        @triton.jit
-        def double(source, target, count, BLOCK: tl.constexpr):
-            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-            tl.store(target + at, 2 * tl.load(source + at, at < count), at < count)
-
-        x = torch.arange(6.0, device=triton.runtime.driver.active.get_active_torch_device())
-        y = torch.empty_like(x)
-        double[lambda chosen: (triton.cdiv(6, chosen["BLOCK"]),)](x, y, 6)
-        print(y)
-    """
-    done = gputwin("run", script(tmp_path, code))
-    assert output(done) == "tensor([ 0.,  2.,  4.,  6.,  8., 10.], device='cuda:0')"

@@ -9,6 +9,8 @@ CASES = json.loads((DATA / "bugs/cases.json").read_text())
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_a_gpu_only_bug_shows_and_its_fix_passes(case):
+    if case["kind"] in ("triton", "compile"):
+        pytest.importorskip("triton", reason="the CPU wheel has no Triton")
     command = "run", "--gpus", case["gpus"], DATA / "bugs" / f"{case['name']}.py"
     fixed, broken, expect = gputwin(*command, "fixed"), gputwin(*command), case["expect"]
     assert fixed.returncode == 0 and "warning[" not in fixed.stderr, fixed.stderr

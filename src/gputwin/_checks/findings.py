@@ -11,6 +11,7 @@ SEVERITIES = {
     "unsynced-host-access": "error",
     "stale-graph-input": "error",
     "ipc-lifetime": "error",
+    "out-of-bounds": "error",
     "memory-growth": "warning",
 }
 

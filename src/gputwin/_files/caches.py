@@ -38,7 +38,9 @@ class Caches:
         ] + self._compiled
         self._installed = _folders(sys.prefix, sys.base_prefix, "~/.local")
         self._downloads = _read_downloads(os.path.join(records, DOWNLOADS))
-        self._own = re.compile(rf"{re.escape(os.path.realpath(_system.cache_folder()))}/torch-\d")
+        self._own = re.compile(
+            rf"{re.escape(os.path.realpath(_system.cache_folder()))}/(torch-\d|compiled/)"
+        )
 
     def is_gputwins(self, path: str) -> bool:
         return bool(self._own.match(path))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gputwin._drivers.virtual.machine import Machine
 
 NO_TORCH = "PyTorch is not installed in this Python: pip install torch"
+_NO_TRITON = "torch's CPU wheel has no Triton: pip install triton, which needs no GPU here"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _installed = False
 
@@ -25,7 +26,6 @@ def child_environment(machine: "Machine") -> dict[str, str]:
     defaults = {
         MACHINE_VARIABLE: os.urandom(8).hex(),
         "USE_HUB_KERNELS": "0",  # Transformers would download compiled CUDA kernels.
-        "TRITON_INTERPRET": "1",
     }
     chosen = {name: os.environ.get(name) or value for name, value in defaults.items()}
     paths = {"PYTHONPATH": _put_first(_STARTUP, "PYTHONPATH"), "PATH": _put_first(_tools(), "PATH")}
@@ -119,8 +119,10 @@ def activate_on_import() -> None:
     ) -> None:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             print(f"gputwin: {NO_TORCH}", file=sys.stderr)
-        else:
-            usual(kind, error, trace)
+            return
+        usual(kind, error, trace)
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            print(f"gputwin: {_NO_TRITON}", file=sys.stderr)
 
     sys.excepthook = explain
 

@@ -7,7 +7,7 @@ from gputwin._runtime.allocator.stacks import PACKAGE, Frame
 
 _FRAMEWORK = re.compile(
     rf"(^|/)(torch|gputwin/(_\w+|cuda|multiprocessing))/|^{re.escape(PACKAGE)}|^<frozen "
-    r"|^<eval_with_key"
+    r"|^<eval_with_key|/torchinductor_"
 )
 _LIBRARY = re.compile(r"(site|dist)-packages/|/[lL]ib/python3[.\d]*/|/Lib/")
 

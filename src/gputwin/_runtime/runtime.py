@@ -51,6 +51,7 @@ class Session:
         self.generators = tuple(Generator() for _ in range(self.device_count))
         self._blas_handles = threading.local()
         self.sync_debug_mode = 0
+        self.peers: set[tuple[int, int]] = set()  # Devices, with one that each has access to.
 
     def checked(self, device: int) -> int:
         if not 0 <= device < self.device_count:

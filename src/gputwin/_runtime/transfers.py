@@ -41,6 +41,7 @@ def begin_peer_copy(session: Session, target: int, source: int) -> Stream:
     if session.driver.can_access_peer(source, target):
         try:
             session.driver.enable_peer_access(source, target)
+            session.peers.add((source, target))
         except DriverError as error:  # The copy then goes through the host.
             if error.error_code != Status.TOO_MANY_PEERS:
                 raise

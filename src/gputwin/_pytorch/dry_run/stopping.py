@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from gputwin._pytorch.bridge import caveat
 from gputwin._runtime.allocator.stacks import Stack, Stacks
 from gputwin._runtime.places import users_line
@@ -27,7 +29,9 @@ class Program:
         self.on_launches: list[Callable[[], None]] = []
         self._stacks = Stacks()
         self._stopped_at: tuple[int, int] | None = None  # The steps and launches by then.
-        register_optimizer_step_post_hook(self._note_step)
+        # A compiled optimizer's step would otherwise trace into the hook.
+        hook = torch._disable_dynamo(lambda optimizer, *call: self._note_step(optimizer))
+        register_optimizer_step_post_hook(hook)
 
     def stack(self) -> Stack:
         return self._stacks.current()
@@ -69,7 +73,7 @@ class Program:
                 sys.stdout.flush()
             os._exit(0)
 
-    def _note_step(self, optimizer: Any, *call: object) -> None:
+    def _note_step(self, optimizer: Any) -> None:
         count = self.steps_by_optimizer[optimizer] = self.steps_by_optimizer.get(optimizer, 0) + 1
         self.steps = max(self.steps, count)
         RUNTIME.record.note_steps(self.steps)

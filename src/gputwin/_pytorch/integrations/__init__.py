@@ -7,7 +7,7 @@ from gputwin._pytorch.patcher import Patcher
 
 def apply(patcher: Patcher, registration: Registration) -> None:
     nccl.apply(patcher)
-    inductor.apply()
+    inductor.apply(patcher)
     transformers.apply()
     triton.apply()
     extensions.apply(registration)
