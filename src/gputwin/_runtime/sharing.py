@@ -122,7 +122,7 @@ class Sharing:
             entry = next(self._numbers) << _SLOT_BITS | slot
             ledger.write(slot, entry)
             self._sendings[entry] = _Sending(block.address, event, audience)
-            self._allocator.lend(block.address)
+            self._allocator.retain_for_ipc(block.address)
         return Ticket(
             device, handle, size, address - start, ledger.name, entry, event.export(stream), True
         )
@@ -152,13 +152,13 @@ class Sharing:
         if self._ledger is None:
             self._ledger = SharedFile.create("gputwin ledger")
             self._ledger.lock(0, alone=True)
-            self._allocator.collect_lent = self.collect
+            self._allocator.collect_ipc = self.collect
         return self._ledger
 
     def _settle(self, entry: int) -> None:
         with GATE:
             self._spare_slots.append(_slot(entry))
-            self._allocator.take_back(self._sendings.pop(entry).block)
+            self._allocator.release_from_ipc(self._sendings.pop(entry).block)
 
     # Receiving
 
@@ -241,11 +241,13 @@ class Sharing:
             block = self._allocator.block_at(sending.block)
             assert block
             start, _ = _extent(block)
-            self._allocator.lend(block.address)
+            self._allocator.retain_for_ipc(block.address)
             self.decline(ticket.ledger, ticket.entry)
         self._current_stream(ticket.device).wait_event(sending.event)
         return Received(
-            start + ticket.offset, lambda: self._allocator.take_back(sending.block), ticket.entry
+            start + ticket.offset,
+            lambda: self._allocator.release_from_ipc(sending.block),
+            ticket.entry,
         )
 
     def _report(self, when: str, *places: Location) -> None:

@@ -22,7 +22,7 @@ from gputwin._runtime.record import DeviceLedger
 
 T = TypeVar("T")
 _EXABYTE: Final = 1 << 60
-_FEW_LENT: Final = 64  # With more, asking after them all at each free would be slow.
+_FEW_SHARED: Final = 64  # With more, asking after them all at each free would be slow.
 
 
 class CachingAllocator:
@@ -42,8 +42,8 @@ class CachingAllocator:
         self._pinned = PinnedAllocator(driver, settings, self.stream_ids)
         self._live: dict[int, Block] = {}
         self._emptyings = 0  # They count for devices that have not been used yet, too.
-        self.collect_lent: Callable[[], object] | None = None  # Calls `take_back` where it can.
-        self._lent: dict[int, int] = {}  # How often each block is with other processes.
+        self.collect_ipc: Callable[[], object] | None = None  # It calls `release_from_ipc`.
+        self._ipc_users: dict[int, int] = {}  # By block, how many times it has been sent.
         self._limbo: set[int] = set()  # Those of them that have been freed.
         self._captures = 0
         self._held: list[int] = []  # Pinned blocks that were freed in a capture.
@@ -180,16 +180,16 @@ class CachingAllocator:
     def end_capture(self, device: int, id: PoolId) -> None:
         self._guarded(lambda: self._end_capture(self._device(device), id))
 
-    def lend(self, address: int) -> None:
-        """Put off a block's free until `take_back`."""
+    def retain_for_ipc(self, address: int) -> None:
+        """Put off a block's free until `release_from_ipc`."""
         with GATE:
-            self._lent[address] = self._lent.get(address, 0) + 1
+            self._ipc_users[address] = self._ipc_users.get(address, 0) + 1
 
-    def take_back(self, address: int) -> None:
+    def release_from_ipc(self, address: int) -> None:
         with GATE:
-            self._lent[address] -= 1
-            if not self._lent[address]:
-                del self._lent[address]
+            self._ipc_users[address] -= 1
+            if not self._ipc_users[address]:
+                del self._ipc_users[address]
                 if address in self._limbo:
                     self._limbo.remove(address)
                     self.freed.append(address)
@@ -247,9 +247,9 @@ class CachingAllocator:
             while done < len(freed):
                 address = freed[done]
                 block = self._live.get(address)
-                if self._lent and address in self._lent:
+                if self._ipc_users and address in self._ipc_users:
                     self._limbo.add(address)
-                    if len(self._lent) <= _FEW_LENT:
+                    if len(self._ipc_users) <= _FEW_SHARED:
                         self._collect()
                 elif block is not None:
                     self._device(block.segment.device).free(block)
@@ -263,12 +263,12 @@ class CachingAllocator:
             del freed[:done]
 
     def _collect(self) -> None:
-        if self._limbo and self.collect_lent is not None:
+        if self._limbo and self.collect_ipc is not None:
             GATE.hold_signals()
-            self.collect_lent()
+            self.collect_ipc()
 
     def _reclaim(self) -> bool:
-        """As in PyTorch, the cache's miss is a moment to look for lent blocks that are back."""
+        """As in PyTorch, the cache's miss is a moment to look for blocks that others have let go."""
         self._collect()
         returned = bool(self.freed)
         self._settle()
