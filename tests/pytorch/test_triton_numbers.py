@@ -156,13 +156,14 @@ def test_directed_rounding():
 
 @triton.jit
 def whole_blocks(x):
-    m = tl.reshape(x, (4, 8))
+    m, twice = tl.reshape(x, (4, 8)), x * 2
     even, odd = tl.split(tl.reshape(x, (16, 2)))
     return (
         tl.ravel(m - tl.max(m, 1)[:, None] + tl.sum(m, 0)[None, :] + tl.argmin(x, 0)),
         tl.ravel(tl.cumsum(m, 0, reverse=True) + tl.cumsum(m, 1)),
         tl.ravel(tl.permute(tl.reshape(x, (2, 4, 4)), (1, 2, 0))),
         tl.sort(x),
+        twice + tl.gather(twice, x % 32, 0),
         tl.interleave(odd, even),
         tl.gather(x, x % 32, 0),
         tl.histogram(x % 32, 32),
@@ -177,11 +178,23 @@ def test_reductions_scans_and_rearrangements():
         m.flip(0).cumsum(0).flip(0) + m.cumsum(1),
         x.view(2, 4, 4).permute(1, 2, 0),
         x.sort().values,
+        2 * (x + x[x % 32]),
         x.view(16, 2).flip(1),
         x[x % 32],
         (x % 32).bincount(minlength=32),
     ]
-    assert applied(whole_blocks, x, 7).tolist() == [each.flatten().tolist() for each in want]
+    assert applied(whole_blocks, x, 8).tolist() == [each.flatten().tolist() for each in want]
+
+
+@triton.jit
+def symmetric(x):
+    half = tl.reshape(x, (4, 4)) * 0.5
+    return (tl.ravel(half + tl.trans(half)),)
+
+
+def test_a_value_meets_its_own_transpose():
+    x = torch.randn(4, 4)
+    assert_same(applied(symmetric, x.flatten()).view(4, 4), x * 0.5 + x.T * 0.5)
 
 
 @triton.jit

@@ -107,6 +107,9 @@ class Emitter:
     def compute(self, type: Type, operands: list[Variable], build: Callable[..., str]) -> Variable:
         """An elementwise result. `build` makes its expression of those of the operands."""
         name, index = self.fresh_name("v"), index_of(type.shape)
+        for operand in operands:  # A view may close the loop that another operand is in.
+            if operand.view:
+                operand.view(index)
         elements = [self._element_in_loop(operand, index) for operand in operands]
         text = f"const {dtypes.c_type(type.element)} {name} = {build(*elements)};"
         if not type.shape:

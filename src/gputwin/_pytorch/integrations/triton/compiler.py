@@ -13,8 +13,8 @@ from gputwin._pytorch.patcher import wrap
 IR_KEY = "gputwin_ir"  # In a compiled kernel's metadata.
 _CACHE_TAG = "gputwin-1"  # So that a real GPU never finds these kernels, even in a shared cache.
 # Inductor's kernels need no machine code. Only its templates can lack shared memory.
-_INDUCTORS = re.compile(r"triton_(poi|red|per|spl|for|unk)(_|$)|triton_$")
-_INDUCTORS_TEMPLATE = re.compile(r"triton_tem(_|$)")
+_INDUCTORS = re.compile(r"triton_(poi|red|per|spl|for|unk)_(fused|\d+$)|triton_$")
+_INDUCTORS_TEMPLATE = re.compile(r"triton_tem_(fused|\d+$)")
 _NO_RESOURCES = {
     **dict.fromkeys(("shared", "tmem_size", "global_scratch_size", "profile_scratch_size"), 0),
     **dict.fromkeys(("global_scratch_align", "profile_scratch_align"), 1),

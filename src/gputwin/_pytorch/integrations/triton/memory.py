@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gputwin._checks.findings import Location
-from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.bridge import BRIDGE, caveat
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.options import OPTIONS
 from gputwin._triton.accesses import Access
@@ -54,6 +54,11 @@ class Accesses:
     def __init__(self, kernel: Kernel, name: str, pointers: dict[int, Pointer]) -> None:
         self._kernel, self._name, self._pointers = kernel, name, pointers
         self._site = BRIDGE.session().monitor.here()
+        if any(access.anywhere for access in kernel.accesses):
+            caveat(
+                f"The Triton kernel {name} makes pointers from integers. What it reaches so is not "
+                "checked for races, and a dry run cannot tell whether that was computed"
+            )
         self._is_launching = True  # Later, only a graph's replay runs the kernel.
 
     def forget_tensors(self) -> None:
