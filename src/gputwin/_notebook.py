@@ -51,5 +51,6 @@ class _Reporter:
 
     def _name_cell(self, place: Location) -> Location:
         """As IPython's tracebacks do: `Cell In[3]`."""
-        name = self._shell.compile.format_code_name(place.file)
+        name_of = getattr(self._shell.compile, "format_code_name", None)  # IPython 7 lacks it.
+        name = name_of and name_of(place.file)
         return place._replace(file=" ".join(name)) if name else place

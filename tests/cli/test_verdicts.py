@@ -8,7 +8,7 @@ import subprocess
 import textwrap
 
 import pytest
-from support import GPUTWIN, environment, gputwin, output, reported, script
+from support import GPUTWIN, call, environment, gputwin, output, reported, script
 
 from gputwin._pytorch.dry_run.loops import steered_loop
 
@@ -111,14 +111,34 @@ def test_a_stage_that_misses_what_a_stopped_one_would_have_saved_is_a_caveat(tmp
     ("job", "code"),
     [
         ('python "$1"; echo done', "1 / 0"),
-        ('python "$1"', "torch.multiprocessing.Process(target=lambda: 1 / 0).start()"),
+        ('python "$1" | cat', "sys.exit('gave up')"),
+        ('python "$1" | cat', "os.kill(os.getpid(), 9)"),
     ],
-    ids=["shell", "multiprocessing"],
+    ids=["exception", "exit code", "killed"],
 )
 def test_a_failure_that_the_exit_code_hides_gives_no_verdict(job, code, tmp_path):
     script(tmp_path, job, "job.sh")
-    done, report, _ = fitted(tmp_path, code, "job.sh")
-    assert (done.returncode, report["fit"]) == (1, None) and "ZeroDivisionError" in done.stderr
+    done, report, caveats = fitted(tmp_path, code, "job.sh")
+    assert (done.returncode, report["fit"]) == (1, None) and "a process with a GPU" in caveats
+
+
+def test_a_worker_that_fails_after_using_a_gpu_gives_no_verdict(tmp_path):
+    code = """
+        import multiprocessing, torch
+        multiprocessing.Process(target=lambda: torch.ones(1, device="cuda") / None).start()
+    """
+    done = gputwin("fit", "--cards", "t4", script(tmp_path, code))
+    assert done.returncode == 1 and "TypeError" in done.stderr and "fits" not in done.stdout
+
+
+def test_a_caught_out_of_memory_error_is_told(tmp_path):
+    done, _, caveats = fitted(tmp_path, "try: take(20)\nexcept torch.OutOfMemoryError: take(1)")
+    assert done.returncode == 1 and "caught an out-of-memory error and went on" in caveats
+
+
+def test_a_hang_up_under_nohup_is_no_interruption(tmp_path):
+    code = "import os; from gputwin import cuda; cuda.ByteStorage(1); os.kill(os.getppid(), 1)"
+    assert "fits t4" in output(call("nohup", *GPUTWIN, "fit", "--cards", "t4", "-c", code))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["INT", "TERM"])

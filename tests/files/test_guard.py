@@ -62,7 +62,7 @@ WRITES = """
     os.link("spare/a", "mine/a"); shutil.copytree("spare", "mine/spare"); read("mine/spare/a")
     with tarfile.open("all.tar", "w") as archive: archive.add("spare"); print(archive.getnames())
     shell("ln -sfn spare latest && sed -i s/from/by/ latest/a")
-    shell("cp -r out.old copy && rm -r out.old")
+    shell("cp -r out.old copy && mv out.old gone"); shutil.rmtree("gone")
     shell("printf '#!/bin/sh\\\\necho ran; echo x >> hard' > go && chmod +x go && ./go", env={})
     with multiprocessing.Manager() as manager: print(manager.list([1])[0])
     print(os.readlink("latest"), os.path.realpath("latest/a").rpartition("/job/")[2])
@@ -133,6 +133,26 @@ def test_what_is_writable_really_changes_and_nothing_else(job):
     assert (job.folder / "old").is_dir() and (job.folder / "fresh/empty").is_dir()
 
 
+def test_a_move_out_of_what_is_writable_loses_nothing(job):
+    job.add(REAL_RUN)
+    code = """
+        import os
+        os.rename("out", "out.bak"); os.mkdir("out"); os.replace("old/model.pt", "model.pt")
+    """
+    before, done = job.files(), job.run(code, "--writable", "out", "--writable", "old")
+    assert before.items() <= job.files().items() and "is left as it was" in done.caveats
+
+
+def test_a_process_that_outlives_the_run_changes_nothing(job):
+    job.add(REAL_RUN)
+    orphan = (
+        "while grep -qv Z /proc/{os.getppid()}/stat; do sleep 0.05; done"
+    orphan += "; rm model.pt; echo tried"
+    )
+    assert job.run(f"import os; os.system(f'({orphan}) &')").stdout == "tried\n"
+    assert (job.folder / "model.pt").exists()
+
+
 def test_a_server_that_was_listening_can_be_reached(job):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server:
         server.bind(path := str(job.root / "s"))
@@ -187,7 +207,7 @@ def test_a_killed_dry_run_has_changed_nothing_and_the_next_clears_its_folder(job
     nested = (
         "-c",
         "import os, sys; os.execv(sys.executable, sys.argv[1:])",
-        "python",
+        sys.executable,
         "-m",
         "gputwin",
     )

@@ -21,6 +21,9 @@ GOES = {
     "state.json": b'{"step": 8}',
     "config.json": b"{}",
     "best_loss.txt": b"1.0",
+    ".git/refs/heads/run": b"1f2e",
+    "clone/.git/HEAD": b"ref",
+    "clone/report.py": b"pass",
     "text.pkl": b"(dp0\n.",
     ".finished": b"",
     "current": b"global_step8\n",
@@ -58,7 +61,7 @@ def test_fit_leaves_nothing(job):
     job.add({"helper.py": ""})
     before = job.files()
     code = WRITE.format(STAYS | GOES) + "    os.sys.path.append('.'); import helper"
-    job.run(code, command="fit --cards t4", PYTHONDONTWRITEBYTECODE="")
+    job.run(code, command="fit --cards t4", PYTHONDONTWRITEBYTECODE="", TRITON_CACHE_DIR=job.root)
     assert job.files() == before
 
 
@@ -116,13 +119,15 @@ SAVES = """
     check(torch.load("a.pt", mmap=True, map_location="cpu"))
     assert torch.load("a.pt", map_location="meta")["weight"].is_meta
     torch.save(state, buffer := io.BytesIO()), buffer.seek(0), check(torch.load(buffer))
-    torch.save(state, "b.pt", _use_new_zipfile_serialization=False), check(torch.load("b.pt"))
+    torch.save(state, "b.pt", _use_new_zipfile_serialization=False)
+    check(torch.load("b.pt", weights_only=False))
     check(pickle.loads(pickle.dumps(state)))
     safetensors.torch.save_file(state, "c.safetensors", {"format": "pt"})
     with safetensors.safe_open("c.safetensors", "pt") as file:
         assert file.metadata() == {"format": "pt"} and file.get_tensor("step") == 7
         assert file.get_slice("weight").get_shape() == [16384, 32768]
     safetensors.numpy.save_file({"w": torch.ones(3).numpy()}, "real.safetensors")
+    safetensors.torch.save_file(safetensors.torch.load_file("real.safetensors"), "real.safetensors")
     assert safetensors.numpy.load_file("real.safetensors")["w"].sum() == 3
     try:
         safetensors.torch.save_file({"a": state["weight"], "b": state["weight"]}, "tied")

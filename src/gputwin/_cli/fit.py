@@ -135,6 +135,11 @@ class _Fitter:
             raise KeyboardInterrupt
         full = any(device.out_of_memory for device in devices)
         failed = not full and _has_failed(result)
+        if full and not (report.has_failed() or result.progress(Progress.CRASHED_AT)):
+            report.caveats.append(
+                "The program caught an out-of-memory error and went on. That counts as not "
+                "fitting, though what it tried next may fit"
+            )
         if card == self._machine.card:
             if failed:
                 raise _Failed(result, output)
@@ -174,12 +179,17 @@ def _has_failed(result: trial.Trial) -> bool:
 
     report = result.report
     stopped = min(result.progress(Progress.STOPPED_AT), default=None)
-    if any(stopped is None or crash < stopped for crash in result.progress(Progress.CRASHED_AT)):
+    ends = {Progress.STARTED_AT, Progress.EXITED_AT, Progress.CRASHED_AT}
+    crashed = any(stopped is None or at < stopped for at in result.progress(Progress.CRASHED_AT))
+    killed = any(
+        record.devices and record.progress.keys() & ends == {Progress.STARTED_AT}
+        for record in result.records
+    )
+    if crashed or (killed and stopped is None):
         if not report.has_failed():
             report.exit_code = 1
-            report.caveats.append(
-                "The command exited with 0, but an exception ended a process of it"
-            )
+            end = "failed" if crashed else "was killed, or was still running"
+            report.caveats.append(f"The command exited with 0, but a process with a GPU {end}")
         return True
     if stopped is not None and report.has_failed() and not report.signal:
         report.caveats.append(

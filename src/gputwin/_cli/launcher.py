@@ -60,14 +60,19 @@ def launch(
         interrupted = False
         while child.poll() is None:
             number = signal.sigwait({*_RELAYED, signal.SIGCHLD})
-            interrupted |= number != signal.SIGCHLD
+            interrupted |= _interrupts(number)
             if number != signal.SIGCHLD and not witness.saw(number):
                 child.send_signal(number)
     if output:
-        while signal.sigtimedwait(_RELAYED, 0):  # The program may have ended on it first.
-            interrupted = True
+        while pending := signal.sigtimedwait(_RELAYED, 0):  # It may have ended the program first.
+            interrupted |= _interrupts(pending.si_signo)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return child.returncode, interrupted
+
+
+def _interrupts(number: int) -> bool:
+    """Under `nohup`, a hang-up is ignored, though it is still queued while it is blocked."""
+    return number != signal.SIGCHLD and signal.getsignal(number) is not signal.SIG_IGN
 
 
 class _Witness:

@@ -29,13 +29,14 @@ class Caches:
     def __init__(self, cwd: str, records: str, real_until: int | None) -> None:
         """Nothing that was written before the time `real_until` can hold a skipped value."""
         self._cwd, self._real_until = cwd, real_until
-        self._compiled = _folders(*map(os.environ.get, _COMPILE_VARIABLES))
-        usual = "~/.cache", "~/.triton", "~/nltk_data", _inductors_default()
-        named = map(os.environ.get, _DOWNLOAD_VARIABLES)
+
         # A cache that holds the project, as with HF_HOME=$PWD, says nothing of the project's files.
-        self._roots = [
-            f for f in _folders(*usual, *named) if not is_within(cwd, f)
-        ] + self._compiled
+        def apart(*paths: str | None) -> list[str]:
+            return [folder for folder in _folders(*paths) if not is_within(cwd, folder)]
+
+        self._compiled = apart(*map(os.environ.get, _COMPILE_VARIABLES))
+        usual = "~/.cache", "~/.triton", "~/nltk_data", _inductors_default()
+        self._roots = apart(*usual, *map(os.environ.get, _DOWNLOAD_VARIABLES)) + self._compiled
         self._installed = _folders(sys.prefix, sys.base_prefix, "~/.local")
         self._downloads = _read_downloads(os.path.join(records, DOWNLOADS))
         self._own = re.compile(
@@ -51,7 +52,9 @@ class Caches:
 
     def may_keep(self, change: Change) -> bool:
         if is_bytecode(change.path):
-            return change.path.endswith(".pyc") and is_within(change.path, *self._installed)
+            package, name = change.path.partition("/__pycache__/")[::2]
+            has_source = os.path.exists(os.path.join(package, name.partition(".")[0] + ".py"))
+            return name.endswith(".pyc") and has_source and is_within(package, *self._installed)
         if not self.holds(change.path):
             return False
         if self._is_libraries_own(change.path) or change.path in self._downloads:
@@ -64,7 +67,7 @@ class Caches:
 
 
 def is_bytecode(path: str) -> bool:
-    return "__pycache__" in path.split(os.sep)
+    return "/__pycache__/" in f"{path}/"
 
 
 def note_download(records: str, path: str) -> None:

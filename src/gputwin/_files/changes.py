@@ -14,7 +14,8 @@ class Kind(enum.StrEnum):
 class Change(NamedTuple):
     path: str
     kind: Kind
-    copy: str = ""  # Where the program's version is, unless it only moved a real file here.
+    copy: str = ""  # Where the program's version is.
+    moved_from: str = ""  # In place of that, the real entry that it only moved here.
 
 
 class View(Protocol):

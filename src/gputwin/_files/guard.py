@@ -85,7 +85,12 @@ class Guard:
             if not (is_bytecode(change.path) or is_folder(change.copy) or _is_empty(change))
         ]
         done = set()
-        failures = []
+        moved_out = _moved_out(allowed, others)
+        failures = [
+            f"{change.path} is left as it was, since the program moved it to where it may not write"
+            for change in moved_out
+        ]
+        allowed = [change for change in allowed if change not in moved_out]
         for group in allowed, kept:
             for change in group:
                 try:
@@ -94,6 +99,27 @@ class Guard:
                 except OSError as error:
                     failures.append(f"The change to {change.path} is lost: {error.strerror}")
         return Outcome(_outermost(notable, done), self.view.caveats + failures[:_MOST_FAILURES])
+
+
+def _moved_out(allowed: list[Change], discarded: list[Change]) -> list[Change]:
+    """Those allowed changes that would destroy a file whose new place is about to be discarded."""
+    sources = [change.moved_from for change in discarded if change.moved_from]
+    copies = {_identity(change.copy) for change in discarded} - {None}
+
+    def loses_data(path: str) -> bool:
+        inside = (os.path.join(root, name) for root, _, names in os.walk(path) for name in names)
+        by_name = any(is_within(path, source) or is_within(source, path) for source in sources)
+        return by_name or any(_identity(file) in copies for file in (path, *inside))
+
+    return [change for change in allowed if change.kind != Kind.CREATED and loses_data(change.path)]
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    """What a move keeps, even one that is made by copying."""
+    if not os.path.isfile(path):
+        return None
+    status = os.lstat(path)
+    return status.st_size, status.st_mtime_ns
 
 
 def _is_empty(change: Change) -> bool:

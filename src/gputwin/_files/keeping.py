@@ -8,6 +8,7 @@ import os
 import re
 
 from gputwin._files.changes import Change, Kind
+from gputwin._files.mounts import is_within
 
 _HEAD = 4096
 _POINTER = 512  # Bytes. A file that only names the latest checkpoint is no longer.
@@ -30,12 +31,18 @@ _MAYBE_STATE = _words(
     "|optimizer|scheduler|config|tokenizer|token|vocab|merge|index|lock|pid|tmp"
 )
 _SAVED_DATA = re.compile(r"\.(pth?|ckpt|bin|safetensors|pkl|np[yz])$|^/dev/shm/")
+# Their text files are worse than useless without the binary ones.
+_REPOSITORY = re.compile(r"/(\.git|\.hg|\.dvc|site-packages|dist-packages|node_modules)(/|$)")
 _CHECKPOINT_FOLDER = re.compile(
     r"(checkpoint|ckpt|chkpt|snapshot|step|epoch|iter|iteration)s?[\W_]*\d|^(latest|last|best)\b"
 )
 
 
 def logs_and_results(changes: list[Change], cwd: str) -> list[Change]:
+    created = {change.path for change in changes if change.kind == Kind.CREATED}
+    holders = {_REPOSITORY.split(path)[0] for path in created if _REPOSITORY.search(path)}
+    clones = holders & created
+    changes = [c for c in changes if not (_REPOSITORY.search(c.path) or is_within(c.path, *clones))]
     files = [c for c in changes if os.path.isfile(c.copy) and not os.path.islink(c.copy)]
     heads = {change.path: _head(change.copy) for change in files}
     saved = {path for path, head in heads.items() if not _is_readable(path, head)}

@@ -32,10 +32,11 @@ def _patch_safetensors() -> None:
     module: Any = sys.modules["safetensors"]
     serialize = module.serialize_file
 
-    def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        with open(filename, "wb") as file:
+    def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+        with open(draft := f"{os.fspath(filename)}.{os.urandom(4).hex()}.tmp", "xb") as file:
             stored = os.readlink(f"/proc/self/fd/{file.fileno()}")
-        return serialize(tensor_dict, stored, *args, **kwargs)
+        serialize(tensor_dict, stored, *args, **kwargs)
+        os.replace(draft, filename)  # Tensors that were loaded from the old file still map it.
 
     module.serialize_file = serialize_file
 

@@ -36,7 +36,9 @@ class Progress(enum.StrEnum):
 
     STEPS = enum.auto()  # Of the optimizer that made the most.
     STOPPED_AT = enum.auto()  # gputwin ended the program.
-    CRASHED_AT = enum.auto()  # An exception did.
+    CRASHED_AT = enum.auto()  # An exception did, or an exit code other than 0.
+    STARTED_AT = enum.auto()  # Of a process that is not expected to be killed.
+    EXITED_AT = enum.auto()
     REAL_UNTIL = enum.auto()  # What it writes later may hold skipped values or a checkpoint.
 
 

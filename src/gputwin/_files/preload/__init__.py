@@ -29,9 +29,11 @@ class Preload:
         if " " in scratch or ":" in scratch:
             raise SetupError("LD_PRELOAD cannot name a path with a space or a colon: change TMPDIR")
         self._scratch, self._writable = scratch, writable
-        os.symlink(_compiled(), library := os.path.join(scratch, PRELOAD_LIBRARY))
+        os.symlink(cached := _compiled(), library := os.path.join(scratch, PRELOAD_LIBRARY))
         os.symlink(f"{_PLACEHOLDER}/", os.path.join(scratch, "files"))
-        self.environment = {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()}
+        # A process that outlives the run finds only the second name, and may then write nothing.
+        names = library, *[cached] * (" " not in cached), os.environ.get("LD_PRELOAD", "")
+        self.environment = {"LD_PRELOAD": " ".join(names).strip()}
         # The last two are for a program that opens /dev/stdout when that is a file.
         self._rules = landlock.writable_only([scratch, "/dev", "/proc", "/dev/fd/1", "/dev/fd/2"])
         unguarded = (
@@ -74,7 +76,8 @@ class Preload:
                 continue
             if target.startswith(_PLACEHOLDER):  # The program moved a real entry here.
                 if not is_within(path, *self._writable):
-                    yield from (change._replace(copy="") for change in compare(copy, path))
+                    source = target.removeprefix(_PLACEHOLDER)
+                    yield from (c._replace(copy="", moved_from=source) for c in compare(copy, path))
                     continue
                 os.unlink(copy)
                 _duplicate(target, copy)

@@ -141,8 +141,24 @@ ALIAS(tmpfile, tmpfile64);
 
 // Looking
 
+// A moved folder is copied when it is opened, and programs check that it is the one that they saw.
+static const char* redirect_status(int folder, const char* path, int flags, struct place* place) {
+  struct stat status;
+  const char* stored = redirect(folder, path, FOLLOWS(flags), READ, place);
+  bool is_moved =
+      stored == place->stored && !is_within(stored, files) && !is_within(stored, place->seen);
+  if (!is_moved || status_of(stored, &status) || !S_ISDIR(status.st_mode)) return stored;
+  return redirect_folder(folder, path, place);
+}
+
+DEFINE(int, statx, int folder, const char* path, int flags, unsigned mask, void* status) {
+  struct place place;
+  if (path && !(path = redirect_status(folder, path, flags, &place))) return -1;
+  return LIBC(statx)(folder, path, flags, mask, status);
+}
 DEFINE(int, fstatat, int folder, const char* path, struct stat* status, int flags) {
-  REDIRECT(folder, path, FOLLOWS(flags), READ, -1);
+  struct place place;
+  if (path && !(path = redirect_status(folder, path, flags, &place))) return -1;
   return syscall(SYS_newfstatat, folder, path, status, flags);
 }
 DEFINE(int, stat, const char* path, struct stat* status) {
@@ -165,8 +181,6 @@ ALIAS(__fxstatat, __fxstatat64);
 ALIAS(__xstat, __xstat64);
 ALIAS(__lxstat, __lxstat64);
 
-BY_FOLDER(int, statx, FOLLOWS(flags), READ, (folder, path, flags, mask, status), int flags,
-          unsigned mask, void* status)
 BY_FOLDER(int, faccessat, FOLLOWS(flags), READ, (folder, path, mode, flags), int mode, int flags)
 BY_FOLDER(ssize_t, readlinkat, false, READ, (folder, path, text, size), char* text, size_t size)
 BY_PATH(ssize_t, readlink, false, READ, (path, text, size), char* text, size_t size)

@@ -1,8 +1,6 @@
 """Naming the lines at which skipped values reach the program, and ending the loops they steer."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.dry_run import loops
 from gputwin._pytorch.dry_run.stopping import Program
 from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.patcher import wrap
 from gputwin._runtime.allocator.stacks import Stack
 from gputwin._runtime.places import users_frames, users_line
 from gputwin._runtime.record import Progress
@@ -44,7 +43,7 @@ class Observer:
     def connect(self) -> None:
         native.observe_dry_run(self)
         for name in "numpy", "tolist", "__dlpack__":
-            setattr(torch.Tensor, name, self._noting_reads(getattr(torch.Tensor, name)))
+            wrap(torch.Tensor, name)(self._read_bytes)
 
     def note_download(self) -> None:
         self._name_line("reached the host")
@@ -98,16 +97,11 @@ class Observer:
         place = line if line in named else "other lines"
         caveat(f"At {place}, a value that the dry run did not compute {event}", "time")
 
-    def _noting_reads(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """These methods hand out a CPU tensor's bytes with no operator."""
-
-        @functools.wraps(method)
-        def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                with torch._C.DisableTorchFunction():
-                    if tensor.is_cpu and not native.is_real(tensor):
-                        native.fill_stand_ins(tensor)
-                        self.note_download()
-            return method(tensor, *args, **kwargs)
-
-        return read
+    def _read_bytes(self, method: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """For the methods that hand out a CPU tensor's bytes with no operator."""
+        if not torch.compiler.is_compiling():
+            with torch._C.DisableTorchFunction():
+                if tensor.is_cpu and not native.is_real(tensor):
+                    native.fill_stand_ins(tensor)
+                    self.note_download()
+        return method(tensor, *args, **kwargs)

@@ -1,10 +1,10 @@
 """`--world-size`: one process stands for rank 0 of a job, on PyTorch's fake process group."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.patcher import override, wrap
 
 
 def pretend_peers(size: int) -> None:
@@ -12,17 +12,16 @@ def pretend_peers(size: int) -> None:
     import torch.testing._internal.distributed.fake_pg
 
     c10d = torch.distributed.distributed_c10d
-    make_group = c10d._new_process_group_helper
 
     def rendezvous(*args: object, **kwargs: object) -> Iterator[tuple[Any, int, int]]:
         caveat(f"This was rank 0 of {size}, and the others were taken to send what it did")
         yield torch.distributed.HashStore(), 0, size
 
-    @functools.wraps(make_group)
+    @wrap(c10d, "_new_process_group_helper")
     def without_gloo(
-        count: int, rank: int, members: object, backend: str, *args: Any, **kwargs: Any
+        make: Any, count: int, rank: int, members: object, backend: str, *args: Any, **kwargs: Any
     ) -> Any:
         backend = c10d.Backend(str(backend).replace("gloo", "fake"))
-        return make_group(count, rank, members, backend, *args, **kwargs)
+        return make(count, rank, members, backend, *args, **kwargs)
 
-    c10d.rendezvous, c10d._new_process_group_helper = rendezvous, without_gloo
+    override(c10d, "rendezvous", rendezvous)

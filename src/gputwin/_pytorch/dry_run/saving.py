@@ -18,6 +18,7 @@ from gputwin._imports import when_imported
 from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.dry_run.stopping import Program
 from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.patcher import wrap
 from gputwin._runtime.record import Progress
 from gputwin._runtime.runtime import RUNTIME
 
@@ -38,17 +39,6 @@ def omit_skipped_tensors(program: Program) -> None:
     _patch_zip_format(omits)
     _patch_legacy_format(omits)
     when_imported("safetensors.torch", lambda: _patch_safetensors(omits))
-
-
-def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The replacement gets the usual function first."""
-
-    def replace(function: Callable[..., Any]) -> None:
-        usual = getattr(owner, name)
-        wrapper = functools.wraps(usual)(lambda *args, **kwargs: function(usual, *args, **kwargs))
-        setattr(owner, name, wrapper)
-
-    return replace
 
 
 def _bytes_of(storage: Any) -> Any:
@@ -75,7 +65,7 @@ class _Archive:
 
 
 def _patch_zip_format(omits: Callable[[Any], bool]) -> None:
-    @_wrap(torch.serialization, "_save")
+    @wrap(torch.serialization, "_save")
     def save(usual: Any, obj: object, writer: Any, *args: Any, **kwargs: Any) -> None:
         def write_record(name: str, data: Any, size: int) -> None:
             if omits(data):
@@ -84,7 +74,7 @@ def _patch_zip_format(omits: Callable[[Any], bool]) -> None:
 
         usual(obj, _Archive(writer, write_record=write_record), *args, **kwargs)
 
-    @_wrap(torch.serialization, "_load")
+    @wrap(torch.serialization, "_load")
     def load(usual: Any, reader: Any, *args: Any, **kwargs: Any) -> Any:
         names = reader.get_all_records()
         omitted = {name.removesuffix(_OMITTED) for name in names if name.endswith(_OMITTED)}
@@ -111,7 +101,7 @@ def _patch_zip_format(omits: Callable[[Any], bool]) -> None:
 def _patch_legacy_format(omits: Callable[[Any], bool]) -> None:
     """`pickle` and `joblib` use this format for tensors too."""
 
-    @_wrap(torch.UntypedStorage, "_write_file")
+    @wrap(torch.UntypedStorage, "_write_file")
     def write(usual: Any, storage: Any, file: IO[bytes], *args: Any) -> None:
         if omits(storage):
             file.write(_OMITTED_LENGTH)
@@ -119,7 +109,7 @@ def _patch_legacy_format(omits: Callable[[Any], bool]) -> None:
         else:
             usual(storage, file, *args)
 
-    @_wrap(torch.UntypedStorage, "_set_from_file")
+    @wrap(torch.UntypedStorage, "_set_from_file")
     def read(usual: Any, storage: Any, file: IO[bytes], offset: int | None, *args: Any) -> Any:
         if offset is None:
             start = file.tell()
@@ -138,7 +128,7 @@ def _patch_legacy_format(omits: Callable[[Any], bool]) -> None:
 def _patch_safetensors(omits: Callable[[Any], bool]) -> None:
     """The format fixes the file's size, so skipped tensors become holes, which read as zeros."""
 
-    @_wrap(sys.modules["safetensors.torch"], "save_file")
+    @wrap(sys.modules["safetensors.torch"], "save_file")
     def save_file(usual: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
         given = tensors.items() if isinstance(tensors, dict) else ()
         omitted = {name: t for name, t in given if omits(t) and t.is_contiguous()}

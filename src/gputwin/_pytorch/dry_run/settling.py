@@ -1,6 +1,5 @@
 """When `fit` may stop a program: once its peak has stopped rising and every optimizer has run."""
 
-import functools
 import time
 import weakref
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gputwin._pytorch.dry_run.stopping import Program
+from gputwin._pytorch.patcher import wrap
 from gputwin._runtime.record import ALLOCATED, RESERVED
 from gputwin._runtime.runtime import RUNTIME
 
@@ -43,14 +43,10 @@ class Settling:
         program.on_launches.append(self._between_steps)
 
     def _watch_new_optimizers(self) -> None:
-        initialise = torch.optim.Optimizer.__init__
-
-        @functools.wraps(initialise)
-        def create(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        @wrap(torch.optim.Optimizer, "__init__")
+        def create(initialise: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
             initialise(optimizer, *args, **kwargs)
             self._created_at[optimizer] = self._program.line()
-
-        torch.optim.Optimizer.__init__ = create
 
     def _after_step(self) -> None:
         self._follow_peak()
