@@ -145,10 +145,8 @@ def test_a_move_out_of_what_is_writable_loses_nothing(job):
 
 def test_a_process_that_outlives_the_run_changes_nothing(job):
     job.add(REAL_RUN)
-    orphan = (
-        "while grep -qv Z /proc/{os.getppid()}/stat; do sleep 0.05; done"
+    orphan = "while grep -qv Z /proc/{os.getppid()}/stat; do sleep 0.05; done"
     orphan += "; rm model.pt; echo tried"
-    )
     assert job.run(f"import os; os.system(f'({orphan}) &')").stdout == "tried\n"
     assert (job.folder / "model.pt").exists()
 

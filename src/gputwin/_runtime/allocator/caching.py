@@ -268,7 +268,7 @@ class CachingAllocator:
             self.collect_ipc()
 
     def _reclaim(self) -> bool:
-        """As in PyTorch, the cache's miss is a moment to look for blocks that others have let go."""
+        """As in PyTorch, a cache miss is the moment to look for blocks that others have let go."""
         self._collect()
         returned = bool(self.freed)
         self._settle()
