@@ -20,3 +20,20 @@ def test_a_finalizer_may_look_for_the_backward_pass_while_its_thread_does():
         print("ended")
     """
     assert output(python(code)) == "ended"
+
+
+def test_a_destructor_that_runs_as_a_generator_ends_gets_the_callers_stack():
+    code = """
+        import functools
+        from gputwin._runtime.allocator.stacks import Stacks
+        stacks, seen = Stacks(), []
+        class Local:  # No Python frame lies between its destruction and the walk.
+            __del__ = functools.partial(next, map(seen.append, iter(stacks.current, None)))
+        def generator():
+            local = Local()
+            yield 1
+        for _ in range(50):
+            sum(generator())
+        print({stack.frames()[-1][2] for stack in seen}, len(seen))
+    """
+    assert output(python(code)) == "{'<module>'} 50"

@@ -1,5 +1,6 @@
 """Python stacks, each kept once."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -15,7 +16,16 @@ PACKAGE: Final = os.path.dirname(_system.__file__) + os.sep
 _HERE: Final = os.path.join(PACKAGE, "_runtime", "allocator")
 _DEEPEST: Final = 128
 _MOST_NODES: Final = 200_000
-_this_frame: Final = sys._getframe
+_get_frame: Final = sys._getframe
+_thread_state: Final[Any] = ctypes.PYFUNCTYPE(ctypes.c_void_p)(
+    ("PyThreadState_Get", ctypes.pythonapi)
+)
+_thread_frame: Final[Any] = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(
+    ("PyThreadState_GetFrame", ctypes.pythonapi)
+)
+# From Python 3.12, `sys._getframe` takes its caller for Python code. Called from a destructor while
+# a function returns, it reads the interpreter's half-built entry frame instead, and crashes.
+_GETFRAME_IS_SAFE: Final = not COMPILED or sys.hexversion < 0x030C0000
 
 
 class Stack:
@@ -80,8 +90,8 @@ class Stacks:
             self._generation += 1
         frame: FrameType | None
         try:
-            frame = _this_frame()
-        except ValueError:
+            frame = _get_frame() if _GETFRAME_IS_SAFE else _thread_frame(_thread_state())
+        except ValueError:  # The thread runs no Python.
             frame = None
         while not COMPILED and frame is not None and frame.f_code.co_filename.startswith(_HERE):
             frame = frame.f_back
