@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from mypyc.build import mypycify
-from setuptools import setup
+from setuptools import Distribution, setup
 
 sources = sorted(map(str, Path("src/gputwin/_runtime/allocator").glob("[!_]*.py")))
 sources += [f"src/gputwin/_checks/{name}.py" for name in ("order", "regions", "history")]
@@ -20,4 +20,11 @@ for extension in extensions:
 site_packages = os.path.relpath(sysconfig.get_path("platlib"), sysconfig.get_path("data"))
 startup = [(site_packages, ["src/gputwin/_pytorch/startup/gputwin.pth"])]
 
-setup(ext_modules=extensions, data_files=startup)
+
+class WithEditableData(Distribution):
+    """An editable install asks for data files by this name, which setuptools itself lacks."""
+
+    has_data = Distribution.has_data_files
+
+
+setup(distclass=WithEditableData, ext_modules=extensions, data_files=startup)

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from gputwin._runtime.runtime import RUNTIME
 
-pytestmark = pytest.mark.skipif(not torch._C._has_cuda, reason="the CPU wheel has no Triton")
+pytest.importorskip("triton", reason="the CPU wheel has no Triton")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """Running only as much of a program as shows its memory: skipped values, step limits, one rank."""
 
-from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.options import OPTIONS
 
 
@@ -8,6 +7,7 @@ def apply() -> None:
     if not (OPTIONS.dry or OPTIONS.steps):
         return
     # Other runs are spared these imports.
+    from gputwin._pytorch.bridge import caveat
     from gputwin._pytorch.dry_run import crashes, downloads, one_rank, saving
     from gputwin._pytorch.dry_run.observer import Observer
     from gputwin._pytorch.dry_run.settling import Settling
