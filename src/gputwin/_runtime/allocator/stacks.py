@@ -17,11 +17,11 @@ _HERE: Final = os.path.join(PACKAGE, "_runtime", "allocator")
 _DEEPEST: Final = 128
 _MOST_NODES: Final = 200_000
 _get_frame: Final = sys._getframe
-_thread_state: Final[Any] = ctypes.PYFUNCTYPE(ctypes.c_void_p)(
-    ("PyThreadState_Get", ctypes.pythonapi)
+_frame_address: Final[Any] = ctypes.PYFUNCTYPE(ctypes.c_void_p)(
+    ("PyEval_GetFrame", ctypes.pythonapi)
 )
-_thread_frame: Final[Any] = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(
-    ("PyThreadState_GetFrame", ctypes.pythonapi)
+_object_at: Final[Any] = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(
+    ("Py_NewRef", ctypes.pythonapi)
 )
 # From Python 3.12, `sys._getframe` takes its caller for Python code. Called from a destructor while
 # a function returns, it reads the interpreter's half-built entry frame instead, and crashes.
@@ -88,11 +88,7 @@ class Stacks:
         if self._nodes > _MOST_NODES:  # Generated code can make new stacks for ever.
             self._root, self._nodes, self._sites = Stack(None, None, 0), 0, {}
             self._generation += 1
-        frame: FrameType | None
-        try:
-            frame = _get_frame() if _GETFRAME_IS_SAFE else _thread_frame(_thread_state())
-        except ValueError:  # The thread runs no Python.
-            frame = None
+        frame = _innermost_frame()
         while not COMPILED and frame is not None and frame.f_code.co_filename.startswith(_HERE):
             frame = frame.f_back
         node = self._follow(self._root, frame)
@@ -112,6 +108,17 @@ class Stacks:
                 self._nodes += 1
             node, frame, depth = caller, frame.f_back, depth + 1
         return node
+
+
+def _innermost_frame() -> FrameType | None:
+    """None in a thread that runs no Python."""
+    if not _GETFRAME_IS_SAFE:
+        address = _frame_address()
+        return _object_at(address) if address else None
+    try:
+        return _get_frame()
+    except ValueError:
+        return None
 
 
 def caller_of_backward() -> FrameType | None:
