@@ -19,6 +19,7 @@ def environment(**changes):
         if name not in ("PYTHONPATH", "USE_HUB_KERNELS", "TORCHINDUCTOR_CACHE_DIR")
         and (name == "GPUTWIN_CACHE_DIR" or not name.startswith("GPUTWIN_"))
     }
+    kept["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), kept.get("PATH", "")])
     return kept | {name: str(value) for name, value in changes.items()}
 
 

@@ -1,7 +1,6 @@
 """People start things under gputwin as they do without it."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -15,7 +14,6 @@ PROGRAM = """
     print(cuda.get_device_name(), sys.argv[-1])
     def test_nothing_more(): assert cuda.is_available()
 """
-OWN_PYTHON = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath])}
 
 
 @pytest.mark.parametrize(
@@ -37,14 +35,14 @@ def test_any_command_runs(verb, command, tmp_path):
     script(tmp_path, 'python train.py "$1"', "plain.sh")
     (tmp_path / "pytest").mkdir()
     words = *verb.split(), "--gpu", "t4", "--json", "r.json", *command.split(), "more"
-    done = gputwin(*words, cwd=tmp_path, env=OWN_PYTHON)
+    done = gputwin(*words, cwd=tmp_path)
     assert ("Tesla T4 more" if verb == "run" else "fits t4") in output(done)
     assert json.loads((tmp_path / "r.json").read_text())["devices"][0]["peak_allocated"] == 512
 
 
 def test_a_job_that_replaces_pythonpath_still_gets_the_gpus():
     line = "PYTHONPATH=. python -I -c 'import torch; print(torch.ones(1).cuda().device)'"
-    assert output(gputwin("run", "bash", "-c", line, env=OWN_PYTHON)) == "cuda:0"
+    assert output(gputwin("run", "bash", "-c", line)) == "cuda:0"
 
 
 def test_a_python_without_gputwin_is_named(tmp_path):

@@ -138,7 +138,8 @@ SAVES = """
     dcp.save(state, checkpoint_id="sharded", no_dist=True)
     state["step"] += 1
     dcp.load(state, checkpoint_id="sharded", no_dist=True), check(state)
-    torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), "d.pt"), torch.jit.load("d.pt")
+    if hasattr(torch.jit, "save"):  # Up to torch 2.15.
+        torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), "d.pt"), torch.jit.load("d.pt")
     paths = [os.path.join(folder, name) for folder, _, names in os.walk(".") for name in names]
     print((resource.getrusage(0).ru_maxrss - before) >> 10)
     print(sum(os.stat(p).st_blocks for p in paths) >> 11)

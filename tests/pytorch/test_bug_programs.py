@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import torch
 from support import DATA, gputwin
 
 CASES = json.loads((DATA / "bugs/cases.json").read_text())
@@ -14,6 +15,8 @@ def test_a_gpu_only_bug_shows_and_its_fix_passes(case):
     command = "run", "--gpus", case["gpus"], DATA / "bugs" / f"{case['name']}.py"
     fixed, broken, expect = gputwin(*command, "fixed"), gputwin(*command), case["expect"]
     assert fixed.returncode == 0 and "warning[" not in fixed.stderr, fixed.stderr
+    if case["name"] == "graph_pageable_upload" and torch.__version__ < (2, 11):
+        expect = expect | {"match": "operation not permitted when stream is capturing"}  # CUDA's.
     if "raises" in expect:
         assert broken.returncode == 1 and re.search(expect["match"], broken.stderr)
     else:

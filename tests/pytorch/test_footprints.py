@@ -124,5 +124,6 @@ PUBLISHED = json.loads((DATA / "hardware/figures.json").read_text())
 @pytest.mark.parametrize("case", PUBLISHED, ids=lambda case: case["run"])
 def test_figures_that_others_measured_on_real_gpus_are_met(case):
     program = DATA / "hardware/programs.py", *case["run"].split()
-    done = gputwin("run", "--dry", "--gpu", case["gpu"], *program, env=case.get("env"))
+    env = {"TORCH_CUBLAS_WORKSPACE_CACHE": 1, **case.get("env", {})}  # As before torch 2.15.
+    done = gputwin("run", "--dry", "--gpu", case["gpu"], *program, env=env)
     assert json.loads(output(done)) == pytest.approx(case["bytes"], rel=case["tolerance"], abs=0)

@@ -22,7 +22,8 @@ def target(tmp_path_factory):
 
 
 def test_the_installed_release_gives_what_is_recorded_of_it(target, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)  # It may start gputwin.
+    for name in "PYTHONPATH", "GPUTWIN_ACTIVE":  # They may start gputwin.
+        monkeypatch.delenv(name, raising=False)
     assert remake.remake(target, ["oom_message", "blas_workspaces", "short_ties"], check=True)
 
 

@@ -64,6 +64,7 @@ class Patcher:
     def __init__(self) -> None:
         self.is_cuda_wheel = bool(torch._C._has_cuda)
         self.provided: set[str] = set()  # Names of `torch._C`.
+        self.classes: list[type] = []  # These have copied such objects too.
         self._replaced: dict[int, tuple[object, object]] = {}
 
     def replace(self, owner: object, name: str, new: object) -> None:
@@ -100,6 +101,10 @@ class Patcher:
         return new
 
     def finish(self) -> None:
+        for owner in self.classes:
+            for name, member in list(vars(owner).items()):
+                if pair := self._replaced.get(id(getattr(member, "__wrapped__", member))):
+                    setattr(owner, name, staticmethod(pair[1]))  # type: ignore[arg-type]
         for module in list(sys.modules.values()):
             # A lazy module would load itself on any ordinary attribute access.
             if issubclass(type(module), types.ModuleType):

@@ -9,4 +9,6 @@ family.namespace("c10d::")
 family.namespace("_c10d_functional")
 family.namespace("_dtensor::")
 
+family.generic_namespace("fsdp::")  # FSDP2's copies into and out of its flat buffers.
+
 family.namespace("symm_mem", refused_as="symmetric memory")

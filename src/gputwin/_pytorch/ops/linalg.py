@@ -1,5 +1,6 @@
 """Linear algebra, which cuSOLVER computes, and Fourier transforms, which cuFFT does."""
 
+import torch
 from torch import Tensor
 
 from gputwin._pytorch.ops.rules import Family, When, require
@@ -17,6 +18,12 @@ family.scratch_not_counted(
 )
 family.synchronizes("linalg_matrix_exp", "linalg_eig", "_linalg_eigvals")
 family.never_synchronizes("linalg_lstsq")
+
+
+@family.check("linalg_eig", "_linalg_eigvals", when=When.HALF)
+def _check_eig_dtype(self: Tensor) -> None:
+    dtype = {torch.float16: "Half", torch.bfloat16: "BFloat16"}.get(self.dtype, "ComplexHalf")
+    raise NotImplementedError(f"\"linalg_eig_cuda\" not implemented for '{dtype}'")
 
 
 @family.check("linalg_lstsq")

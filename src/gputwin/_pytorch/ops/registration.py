@@ -115,6 +115,8 @@ class Registration:
         for prefix, feature in self._registry.namespaces.items():
             if feature and name.startswith(prefix):
                 return _refusal(name, key, feature)
+        if name.startswith(self._registry.generic_namespaces):
+            return Spec(name, key, Route.COMPOSITE)
         for_cpu = _has_own_kernel(name, key.replace("CUDA", "CPU"))
         if key == "QuantizedCUDA" or not (for_cpu or name.startswith("aten::")):
             return _refusal(name, key, f"{name}, a kernel of a compiled CUDA extension,")

@@ -22,6 +22,7 @@ class Registry:
             self._overloads[entry.name.partition(".")[0]].append(entry.name)
         self.rules: dict[str, Rule] = {}
         self._no_rule = Rule()
+        self.generic_namespaces = tuple(p for f in families for p in f.generic_namespaces)
         self.namespaces = {p: text for family in families for p, text in family.namespaces.items()}
         self._failures = [
             (failure, {name for pattern in failure.operators for name in self._matches(pattern)})

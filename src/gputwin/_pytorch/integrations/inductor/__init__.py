@@ -31,6 +31,8 @@ def apply(patcher: Patcher) -> None:
     if not (patcher.is_cuda_wheel and importlib.util.find_spec("triton")):
         when_imported("torch._inductor.compile_fx", _run_eagerly)
         return
+    if interfaces := sys.modules.get("torch._dynamo.device_interface"):
+        patcher.classes.append(lookup(interfaces, "CudaInterface"))
     folder = os.path.join(_system.cache_folder(), "compiled", f"torchinductor_{BRIDGE.card.id}")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
     # The original goes straight to the real allocator.

@@ -17,6 +17,9 @@ def apply(patcher: Patcher) -> None:
     dist, c10d = torch.distributed, torch.distributed.distributed_c10d
     for module in torch._C._distributed_c10d, c10d, dist:
         patcher.add(module, "ProcessGroupNCCL", group.ProcessGroupNCCL)
+        # The `nccl2` backend came in 2.14, and is what `nccl` means from 2.15.
+        for name in "ProcessGroupNCCL2", "ProcessGroupNCCLLazy":
+            override(module, name, group.ProcessGroupNCCL, optional=True)
     for module in c10d, dist.constants:
         override(module, "default_pg_nccl_timeout", group.TIMEOUT)
     override(c10d, "_NCCL_AVAILABLE", True)

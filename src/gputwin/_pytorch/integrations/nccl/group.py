@@ -39,7 +39,10 @@ class ProcessGroupNCCL(native.Collectives):
     NCCLConfig = types.SimpleNamespace
     NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
 
-    def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, options: Any = None, device: Any = None
+    ) -> None:
+        """`ProcessGroupNCCL2` takes a `device`. Here, each collective's tensors tell it."""
         if not torch.cuda.is_available():
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
         self._options = options if isinstance(options, _Options) else _Options()

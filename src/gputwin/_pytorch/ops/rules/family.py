@@ -96,6 +96,7 @@ class Family:
         self.declarations: list[Declaration] = []
         self.failures: list[Failure] = []
         self.namespaces: dict[str, str | None] = {}
+        self.generic_namespaces: list[str] = []
 
     def _declare(self, operators: Iterable[str], field: str, value: object) -> None:
         self.declarations += [Declaration(name, field, value) for name in operators]
@@ -122,6 +123,10 @@ class Family:
     def unlisted(self, *operators: str) -> None:
         """These have no CUDA kernel in the dispatcher, but reach one through a function pointer."""
         self._declare(operators, "unlisted", True)
+
+    def generic_namespace(self, prefix: str) -> None:
+        """Its CUDA kernels are faster forms of generic ones, which only call other operators."""
+        self.generic_namespaces.append(prefix)
 
     def namespace(self, prefix: str, refused_as: str | None = None) -> None:
         """Refuse the CUDA kernels outside `aten` whose names begin so, or else leave them alone."""
