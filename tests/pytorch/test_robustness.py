@@ -161,7 +161,7 @@ INTERRUPTED = """
     gc.collect()
     assert_books_balance(torch.cuda.memory_snapshot(), torch.cuda.memory_stats_as_nested_dict())
     torch.cuda.empty_cache()
-    torch.accelerator.empty_host_cache()
+    torch._C._host_emptyCache()
     free, total = torch.cuda.mem_get_info()
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     print(COMPILED, torch.cuda.memory_reserved(), total - free, pinned, gc.isenabled())
