@@ -72,7 +72,8 @@ def launch(
 
 def _interrupts(number: int) -> bool:
     """Under `nohup`, a hang-up is ignored, though it is still queued while it is blocked."""
-    return number != signal.SIGCHLD and signal.getsignal(number) is not signal.SIG_IGN
+    under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+    return number != signal.SIGCHLD and not under_nohup
 
 
 class _Witness:
