@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,7 +38,9 @@ def test_every_collective_works_between_two_machines(port):
         return torchrun(port, 1, "--nnodes", 2, "--node-rank", node, HERE / "collectives.py")
 
     with ThreadPoolExecutor() as pool:
-        assert list(map(output, pool.map(agent, range(2)))) == ["passed"] * 2
+        printed = list(map(output, pool.map(agent, range(2))))
+    # In torch 2.10, gloo prints a line for each group that it connects.
+    assert [re.sub(r"\[Gloo\].*\n", "", text) for text in printed] == ["passed"] * 2
 
 
 def test_a_finding_that_all_ranks_share_stands_once(tmp_path):

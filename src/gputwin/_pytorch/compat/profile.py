@@ -76,6 +76,7 @@ class Graphs(NamedTuple):
     """How `CUDAGraph` behaves."""
 
     checks_pageable_copies: bool  # Otherwise CUDA itself refuses them, and the capture is lost.
+    end_without_capture: str | None  # With None, the call reaches CUDA, which refuses it.
     replay_without_capture: str
     second_capture_advice: str
 

@@ -121,6 +121,7 @@ TORCH_2_10 = Profile(
     ),
     graphs=Graphs(
         checks_pageable_copies=False,
+        end_without_capture=None,
         replay_without_capture="Called CUDAGraph::replay without a preceding successful capture.",
         second_capture_advice="create a new instance",
     ),
@@ -152,6 +153,9 @@ TORCH_2_11 = _release(
 TORCH_2_12 = _release(
     12,
     TORCH_2_11,
+    graphs=TORCH_2_11.graphs._replace(
+        end_without_capture="capture_end() called before capture_begin()."
+    ),
     toolkit=Toolkit((13, 0), (9, 20, 0), (2, 29, 7), _FROM_TURING),
     allocator=TORCH_2_11.allocator._replace(
         tie_break=TieBreak.OLDER_BLOCK, graph_rng_state=GraphRngState.AFTER_BEGIN

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gputwin import cuda
+from gputwin._drivers.protocol import DriverError, Status
 from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
 from gputwin._pytorch.patcher import Patcher
 from gputwin._runtime import graphs
@@ -38,6 +39,9 @@ class _CUDAGraph:
     @with_torch_errors
     def capture_end(self) -> None:
         capture = self._graph.capture
+        if capture is None:
+            text = BRIDGE.profile.graphs.end_without_capture
+            raise RuntimeError(text) if text else DriverError(Status.ILLEGAL_STATE)
         if capture and capture.streams and BRIDGE.profile.blas.freed_with_graph:
             owner = capture.kept["workspaces"] = _WorkspaceOwner()
             weakref.finalize(
