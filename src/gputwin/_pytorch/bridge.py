@@ -118,7 +118,10 @@ def with_torch_errors(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except (OutOfMemoryError, DriverError) as error:
-            raise translate_error(error) from None
+            translated = [translate_error(error)]
+        # Raised out here, its traceback still shows the error that the program was handling, such
+        # as the one that spoiled a capture. No variable keeps it, since that would be a cycle.
+        raise translated.pop()
 
     return translating
 
