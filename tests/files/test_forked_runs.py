@@ -89,3 +89,27 @@ def test_a_child_sees_the_card_of_its_own_run(code, job_on):
     check = "\nassert torch.cuda.get_device_name() in name, name"
     done, _ = fitted(job_on("as it is"), query, code, check, flags=("--cards", "t4,h100"))
     assert [card["failure"] for card in done.report["fit"]["cards"]] == ["", ""]
+
+
+LEAVES_OPEN = """
+    def main(): pass  # With a function, only a collection frees the module's variables.
+    result = open("notes/result", "w")
+    result.write("all of it")
+"""
+
+
+def test_a_writable_file_that_the_program_leaves_open_is_written_whole(job_on):
+    _, notes = fitted(job_on("as it is"), USE, LEAVES_OPEN, flags=("--cards", "t4"))
+    assert notes["result"] == ["all of it"]
+
+
+def test_a_later_stage_reads_all_of_a_file_that_the_first_left_open(job_on):
+    job = job_on("as it is")
+    job.add({"first.py": textwrap.dedent(LEAVES_OPEN), "notes/old": ""})
+    second = """
+        import subprocess, sys, torch
+        subprocess.run([sys.executable, "first.py"])
+        assert open("notes/result").read() == "all of it"
+        torch.ones(1, device="cuda")
+    """
+    assert job.run(second, "--cards", "t4", command="fit").report["fit"]["fits"]

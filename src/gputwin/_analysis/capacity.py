@@ -8,7 +8,6 @@ from typing import NamedTuple
 from gputwin._analysis.playback import Playback
 from gputwin._analysis.replay import Replayer, emptying_rows
 from gputwin._analysis.trace import Trace
-from gputwin._runtime.allocator import events
 from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.errors import OutOfMemoryError
 
@@ -70,12 +69,7 @@ class Capacities:
         try:
             with GATE:
                 for index in rows:
-                    action, address, *_ = replayer.rows[index]
-                    if action == events.ALLOC:
-                        replayer.allocate()
-                    elif action in (events.FREE, events.FREE_COMPLETED):
-                        replayer.free(address)
-                    elif index in emptied:
+                    if not replayer.serve(*replayer.rows[index][:2]) and index in emptied:
                         replayer.allocator.empty_cache()
         except OutOfMemoryError:
             return False

@@ -130,6 +130,16 @@ class Replayer:
         )
         return block.address == life.address
 
+    def serve(self, action: int, address: int) -> bool:
+        """Carry out a row if it allocates or frees, and tell whether it does."""
+        if action == events.ALLOC:
+            self.allocate()
+        elif action in (events.FREE, events.FREE_COMPLETED):
+            self.free(address)
+        else:
+            return False
+        return True
+
     def free(self, address: int) -> None:
         if block := self.blocks.pop(address, None):
             self.allocator.free(block)

@@ -42,11 +42,9 @@ def try_settings(
                     action, address, size, _, stream, _, _ = rows[index]
                     if rooms:  # It can be no less than the trace shows to have been reserved.
                         replayer.driver.capacity = max(rooms[-1], playback.reserved[index])
-                    if action == events.ALLOC:
-                        replayer.allocate()
-                    elif action in (events.FREE, events.FREE_COMPLETED):
-                        replayer.free(address)
-                    elif index in emptied:
+                    if replayer.serve(action, address):
+                        continue
+                    if index in emptied:
                         replayer.driver.spend(len(allocator.pools))
                         allocator.empty_cache()
                     elif action == events.OOM:
@@ -66,10 +64,7 @@ def least_reserved(playback: Playback, settings: str, row: int) -> int:
     for batch in replayer.indices(0, lambda rows: None):
         with GATE:
             for action, address, *_ in replayer.rows[batch.start : min(batch.stop, row)]:
-                if action == events.ALLOC:
-                    replayer.allocate()
-                elif action in (events.FREE, events.FREE_COMPLETED):
-                    replayer.free(address)
+                replayer.serve(action, address)
     with GATE:
         replayer.allocator.empty_cache()
     return replayer.driver.used

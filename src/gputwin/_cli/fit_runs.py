@@ -15,9 +15,8 @@ from gputwin._drivers.virtual.machine import Card, Machine
 from gputwin._files.guard import folder_for_copies
 from gputwin._files.scratch import scratch_folder
 from gputwin._forkserver.launcher import Forks, StaleEnvironment
+from gputwin._pytorch.options import FIRST_STEPS
 from gputwin._runtime.record import ProcessRecord, Progress
-
-_FIRST_STEPS = 2  # A brief run ends at the first step after these that repeats an earlier one.
 
 
 class Failed(Exception):
@@ -53,7 +52,7 @@ def dry_runs(
         path = os.path.join(cleanup.enter_context(scratch_folder()), "output")
         output = cleanup.enter_context(open(path, "w+b", buffering=0))
         folder = cleanup.enter_context(scratch_folder(folder_for_copies()))
-        forks = cleanup.enter_context(contextlib.closing(Forks(searched)))
+        forks = cleanup.enter_context(contextlib.closing(Forks(searched, bool(options.writable))))
         fitting = trial.Fitting(output, 1, 0, {}, folder, forks)
         yield Runs(options, machine, search, announce, fitting)
 
@@ -84,7 +83,7 @@ class Runs:
             return known
         is_chosen = card == self._machine.card and not unlimited
         enough = 0 if is_chosen else self._steps_that_matter.get(value, 0)
-        result, output, outcome = self._checked(run, _FIRST_STEPS if briefly else enough)
+        result, output, outcome = self._checked(run, FIRST_STEPS if briefly else enough)
         report = result.report
         if is_chosen and outcome.failure:
             raise Failed(result, output)
@@ -134,7 +133,7 @@ class Runs:
         if ended.outcome.out_of_memory or ended.result.progress(Progress.STOPPED_AT):
             return False
         earlier = (
-            _steps(other) if known.value == run.value else min(_steps(other), _FIRST_STEPS + 1)
+            _steps(other) if known.value == run.value else min(_steps(other), FIRST_STEPS + 1)
             for known, other in self.trials.items()
         )
         return _steps(ended.result) < max(earlier, default=0)

@@ -32,7 +32,13 @@ def start() -> None:
     if os.getppid() == invitation.launcher and all(-n < len(sys.argv) for n in invitation.searched):
         with contextlib.suppress(OSError):  # A wrapper has closed the socket.
             client.open()
-    atexit.register(gc.freeze)  # Collecting what the imports have made takes up to a second.
+    atexit.register(_skip_last_collection, invitation)
+
+
+def _skip_last_collection(invitation: Invitation) -> None:
+    """It takes up to a second. It also closes files, which matters only if they are read later."""
+    if os.getppid() == invitation.launcher and not invitation.keeps_files:
+        gc.freeze()
 
 
 class _Client:

@@ -55,9 +55,9 @@ class _Server(NamedTuple):
 
 
 class Forks:
-    def __init__(self, searched: list[int]) -> None:
+    def __init__(self, searched: list[int], keeps_files: bool) -> None:
         """`searched` are the arguments that differ between runs, counted from the end."""
-        self._searched = searched
+        self._searched, self._keeps_files = searched, keeps_files
         self._ours, self._theirs = messages.pair()
         self._theirs.set_inheritable(True)
         self._server: _Server | None = None
@@ -74,7 +74,9 @@ class Forks:
     def next_run(self) -> dict[str, str]:
         """The variables for it."""
         self._runs += 1
-        invitation = Invitation(self._runs, os.getpid(), self._theirs.fileno(), self._searched)
+        invitation = Invitation(
+            self._runs, os.getpid(), self._theirs.fileno(), self._searched, self._keeps_files
+        )
         return {hooks.VARIABLE: json.dumps(invitation)}
 
     def user_namespace(self) -> str | None:

@@ -8,6 +8,8 @@ _VARIABLES = (
     *("GPUTWIN_SETTLE_AFTER", "GPUTWIN_REPEATS_AFTER"),
 )
 MACHINE_VARIABLE = "GPUTWIN_MACHINE"  # Processes with the same value share their GPUs.
+# The second step is the first to run beside the optimizer's state, so neither repeats another.
+FIRST_STEPS = 2
 
 
 class Options(NamedTuple):

@@ -177,6 +177,13 @@ def current_stream(device: Device = None) -> Stream:
     return Stream._around(RUNTIME.session().current_stream(index))
 
 
+def is_current_stream_capturing() -> bool:
+    if not RUNTIME.initialized:
+        return False
+    stream = current_stream()
+    return bool(RUNTIME.driver.capture_id(stream.device_index, stream.cuda_stream))
+
+
 def default_stream(device: Device = None) -> Stream:
     return Stream._around(RUNTIME.session().stream(_get_device_index(device, optional=True), 0))
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from gputwin._runtime import graphs as _graphs
 from gputwin._runtime.runtime import RUNTIME
 from gputwin.cuda._devices import current_device, synchronize
-from gputwin.cuda._streams import Stream, StreamContext, current_stream
+from gputwin.cuda._streams import Stream, StreamContext, is_current_stream_capturing
 from gputwin.cuda.memory import empty_cache
 
 __all__ = [
@@ -21,13 +21,6 @@ __all__ = [
 def graph_pool_handle() -> tuple[int, int]:
     """A new pool that several graphs can share, if they replay in the order of capture."""
     return _graphs.new_pool_id()
-
-
-def is_current_stream_capturing() -> bool:
-    if not RUNTIME.initialized:
-        return False
-    stream = current_stream()
-    return bool(RUNTIME.driver.capture_id(stream.device_index, stream.cuda_stream))
 
 
 class CUDAGraph:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from gputwin._pytorch.exits import on_exit
+from gputwin._pytorch.options import FIRST_STEPS
 from gputwin._runtime.runtime import RUNTIME
 from gputwin._units import KIB
 
@@ -43,7 +44,7 @@ class Repeats:
         if failed or not (RUNTIME.initialized and self._last_new):
             return
         if 0 <= _totals().requested - self._totals.requested <= _SMALL_ENDING:
-            RUNTIME.record.note_repeats_after(max(self._last_new, 2))
+            RUNTIME.record.note_repeats_after(max(self._last_new, FIRST_STEPS))
 
 
 def _totals() -> _Totals:

@@ -9,13 +9,12 @@ import torch
 from gputwin._forkserver import hooks
 from gputwin._pytorch.dry_run.repeats import Repeats
 from gputwin._pytorch.dry_run.stopping import Program
-from gputwin._pytorch.options import OPTIONS, Options
+from gputwin._pytorch.options import FIRST_STEPS, OPTIONS, Options
 from gputwin._pytorch.patcher import wrap
 from gputwin._runtime.record import ALLOCATED, RESERVED
 from gputwin._runtime.runtime import RUNTIME
 
-# The second step is the first to run beside the optimizer's state, and the third shows it steady.
-_LEAST_STEPS = 3
+_LEAST_STEPS = FIRST_STEPS + 1  # One more shows that the peak is steady.
 _NOTABLE_RISE = 1.01  # Keeping each step's loss raises the peak for ever, but by next to nothing.
 _PATIENCE = 10  # Times the look-ahead, for a peak that keeps rising or a step that does not come.
 
@@ -65,7 +64,7 @@ class Settling:
         self._repeats.note_step(steps)
         if steps < self._least_steps and not self._repeats.is_enough:
             return
-        quiet = steps - self._last_rise.steps >= _LEAST_STEPS - 1
+        quiet = steps - self._last_rise.steps >= FIRST_STEPS
         settled = quiet and self._since(self._last_rise) >= 1 and not self._unused_optimizers()
         overrun = self._since(self._first_step) / _PATIENCE
         if settled or overrun >= 1 or self._repeats.is_enough or self._ranks.has_voted:
@@ -110,7 +109,7 @@ class Settling:
         return [
             line
             for optimizer, line in self._created_at.items()
-            if self._program.steps_by_optimizer.get(optimizer, 0) < _LEAST_STEPS - 1
+            if self._program.steps_by_optimizer.get(optimizer, 0) < FIRST_STEPS
             and any(p.is_cuda for group in optimizer.param_groups for p in group["params"])
         ]
 

@@ -48,8 +48,7 @@ class Program:
 
     def stop(self, why: str, *unseen: str) -> None:
         """End the program with code 0. `unseen` are sentences on what the figures may lack."""
-        if self._stopped_at is not None:
-            self._exit_if_still_running(*self._stopped_at)
+        if self._was_stopped():
             return
         steps = f" after {self.steps:,} optimizer step{'s' * (self.steps > 1)}" * bool(self.steps)
         beyond = (
@@ -62,23 +61,25 @@ class Program:
 
     def stop_quietly(self) -> None:
         """Where another run has shown that nothing new follows."""
-        if self._stopped_at is not None:
-            self._exit_if_still_running(*self._stopped_at)
-            return
-        RUNTIME.record.note_time(Progress.SHORTENED_AT)
-        self._exit()
+        if not self._was_stopped():
+            RUNTIME.record.note_time(Progress.SHORTENED_AT)
+            self._exit()
 
     def _exit(self) -> NoReturn:
         self._stopped_at = self.steps, self.launches
         RUNTIME.record.note_time(Progress.STOPPED_AT)
         raise SystemExit(0)
 
-    def _exit_if_still_running(self, steps: int, launches: int) -> None:
-        """The program may have caught SystemExit, or only a thread of it may have ended."""
+    def _was_stopped(self) -> bool:
+        """This ends a program that works on: it caught SystemExit, or only a thread has ended."""
+        if self._stopped_at is None:
+            return False
+        steps, launches = self._stopped_at
         if self.steps > steps or self.launches > launches + _LAUNCHES_TO_UNWIND:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             os._exit(0)
+        return True
 
     def _note_step(self, optimizer: Any) -> None:
         count = self.steps_by_optimizer[optimizer] = self.steps_by_optimizer.get(optimizer, 0) + 1

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from gputwin import cuda
 from gputwin._drivers.protocol import DeviceProperties
 from gputwin._pytorch.backend import Backend
 from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import Patcher, lookup, override
 from gputwin._runtime.runtime import RUNTIME, Session
+from gputwin.cuda import _devices, _streams, memory
 
 
 def apply(patcher: Patcher, backend: Backend) -> None:
@@ -24,13 +24,13 @@ def apply(patcher: Patcher, backend: Backend) -> None:
         setDevice=_set_device,
         exchangeDevice=_enter_device,
         maybeExchangeDevice=_exchange,
-        synchronize=cuda.synchronize,
-        canDeviceAccessPeer=cuda.can_device_access_peer,
+        synchronize=_devices.synchronize,
+        canDeviceAccessPeer=_devices.can_device_access_peer,
         hasPrimaryContext=backend.has_context,
         getArchFlags=lambda: " ".join(f"sm_{number}" for number in BRIDGE.toolkit.architectures),
         getCompiledVersion=backend.cuda_version,
-        get_sync_debug_mode=cuda.get_sync_debug_mode,
-        set_sync_debug_mode=cuda.set_sync_debug_mode,
+        get_sync_debug_mode=_streams.get_sync_debug_mode,
+        set_sync_debug_mode=_streams.set_sync_debug_mode,
     )
     if torch.version.cuda is None:
         BRIDGE.for_each_card(_set_cuda_version)
@@ -40,15 +40,15 @@ def apply(patcher: Patcher, backend: Backend) -> None:
         "_maybe_exchange_device": torch._C._cuda_maybeExchangeDevice,
         "_CudaDeviceProperties": DeviceProperties,
         # These would ask NVML.
-        "_device_count_nvml": cuda.device_count,
-        "list_gpu_processes": cuda.list_gpu_processes,
+        "_device_count_nvml": _devices.device_count,
+        "list_gpu_processes": memory.list_gpu_processes,
         "device_memory_used": _memory_used,
-        "utilization": with_torch_errors(cuda.utilization),
-        "memory_usage": with_torch_errors(cuda.memory_usage),
+        "utilization": with_torch_errors(_devices.utilization),
+        "memory_usage": with_torch_errors(_devices.memory_usage),
     }.items():
         patcher.replace(torch.cuda, name, new)
     # The CUDA wheel defines this one only when CUDA is initialised.
-    torch.cuda._get_device_properties = cuda.get_device_properties
+    torch.cuda._get_device_properties = _devices.get_device_properties
     override(torch.cuda, "_cached_device_count", None)
     engine = lookup(torch.autograd.Variable, "_execution_engine")
     methods = {name: getattr(engine, name) for name in dir(engine) if not name.startswith("__")}

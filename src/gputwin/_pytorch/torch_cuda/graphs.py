@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from gputwin import cuda
 from gputwin._drivers.protocol import DriverError, Status
 from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
 from gputwin._pytorch.patcher import Patcher
 from gputwin._runtime import graphs
 from gputwin._runtime.allocator.blocks import PoolId
+from gputwin.cuda._streams import is_current_stream_capturing
 
 
 class _WorkspaceOwner:
@@ -96,7 +96,7 @@ class _CUDAGraph:
 
 def apply(patcher: Patcher) -> None:
     patcher.provide(_CUDAGraph=_CUDAGraph, _graph_pool_handle=graphs.new_pool_id)
-    patcher.provide_functions(isCurrentStreamCapturing=cuda.is_current_stream_capturing)
+    patcher.provide_functions(isCurrentStreamCapturing=is_current_stream_capturing)
     module = torch.cuda.graphs
     patcher.replace(module, "_graph_pool_handle", graphs.new_pool_id)
     patcher.replace(

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from gputwin import cuda
 from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import Patcher, override
 from gputwin._runtime.sharing import Ticket
+from gputwin.cuda._devices import ipc_collect
 
 
 def apply(patcher: Patcher) -> None:
@@ -16,7 +16,7 @@ def apply(patcher: Patcher) -> None:
     override(storage, "_share_cuda_", _share)
     override(storage, "_new_shared_cuda", staticmethod(_receive))
     override(storage, "_release_ipc_counter_cuda", staticmethod(_decline))
-    patcher.provide_functions(ipc_collect=cuda.ipc_collect)
+    patcher.provide_functions(ipc_collect=ipc_collect)
 
 
 @with_torch_errors

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from gputwin import cuda
 from gputwin._imports import when_imported
 from gputwin._pytorch.bridge import BRIDGE, caveat, with_torch_errors
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops.attention import choice
 from gputwin._pytorch.patcher import Patcher, lookup, override
+from gputwin.cuda import memory, nvtx
 from gputwin.cuda._cudart import Cudart
 
 _CUDNN_RNN = "torch.backends.cudnn.rnn"
@@ -95,11 +95,10 @@ def _provide_cudnn(patcher: Patcher) -> None:
 
 
 class _Cudart(Cudart):
-    cudaMemGetInfo = staticmethod(with_torch_errors(cuda.mem_get_info))
+    cudaMemGetInfo = staticmethod(with_torch_errors(memory.mem_get_info))
 
 
 def _nvtx() -> types.ModuleType:
-    nvtx = cuda.nvtx
     return _module(
         "_nvtx",
         rangePushA=nvtx.range_push,

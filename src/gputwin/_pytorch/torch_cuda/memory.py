@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from gputwin import cuda
 from gputwin._pytorch.backend import Backend
 from gputwin._pytorch.bridge import BRIDGE, caveat, unsupported
 from gputwin._pytorch.patcher import Patcher
@@ -14,6 +13,7 @@ from gputwin._runtime.allocator.blocks import PoolId
 from gputwin._runtime.allocator.caching import CachingAllocator
 from gputwin._runtime.graphs import new_pool_id
 from gputwin._runtime.runtime import RUNTIME
+from gputwin.cuda import memory
 
 
 class _MemPool:
@@ -44,14 +44,14 @@ class _MemPool:
 def apply(patcher: Patcher, backend: Backend) -> None:
     patcher.provide_functions(
         emptyCache=backend.empty_cache,
-        memoryStats=cuda.memory_stats_as_nested_dict,
+        memoryStats=memory.memory_stats_as_nested_dict,
         resetPeakMemoryStats=backend.reset_peaks,
         resetAccumulatedMemoryStats=backend.reset_accumulated,
-        hostMemoryStats=cuda.host_memory_stats_as_nested_dict,
+        hostMemoryStats=memory.host_memory_stats_as_nested_dict,
         resetPeakHostMemoryStats=backend.reset_pinned_peaks,
         resetAccumulatedHostMemoryStats=backend.reset_pinned_accumulated,
         setMemoryFraction=_set_memory_fraction,
-        getMemoryFraction=cuda.get_per_process_memory_fraction,
+        getMemoryFraction=memory.get_per_process_memory_fraction,
         memorySnapshot=_snapshot,
         record_memory_history=_record_history,
         record_memory_history_legacy=_record_history_legacy,
@@ -67,10 +67,10 @@ def apply(patcher: Patcher, backend: Backend) -> None:
         ),
         getAllocatorBackend=lambda: "native",
         cudaCachingAllocator_is_enabled=lambda: True,
-        cudaCachingAllocator_raw_alloc=lambda size, stream: cuda.caching_allocator_alloc(
+        cudaCachingAllocator_raw_alloc=lambda size, stream: memory.caching_allocator_alloc(
             size, None, stream
         ),
-        cudaCachingAllocator_raw_delete=cuda.caching_allocator_delete,
+        cudaCachingAllocator_raw_delete=memory.caching_allocator_delete,
         beginAllocateToPool=lambda device, id: _allocator().begin_pool(device, id, lambda _: True),
         beginAllocateCurrentThreadToPool=_begin_thread_to_pool,
         beginAllocateCurrentStreamToPool=_begin_stream_to_pool,
@@ -80,7 +80,7 @@ def apply(patcher: Patcher, backend: Backend) -> None:
     patcher.provide(
         _MemPool=_MemPool,
         _host_emptyCache=backend.empty_pinned_cache,
-        _accelerator_getDeviceStats=lambda device: cuda.memory_stats_as_nested_dict(device),
+        _accelerator_getDeviceStats=lambda device: memory.memory_stats_as_nested_dict(device),
         _accelerator_setAllocatorSettings=RUNTIME.configure_allocator,
         _accelerator_getAllocatorSettings=lambda: RUNTIME.settings.text,
     )
@@ -113,7 +113,7 @@ def _record_history(
     *later_options: bool,
 ) -> None:
     torch.cuda._lazy_init()
-    cuda.memory._record_memory_history(
+    memory._record_memory_history(
         enabled, context, stacks, length, None, clear, skip_actions=skipped
     )
     if enabled:
@@ -137,6 +137,6 @@ def _snapshot(choice: tuple[int, ...] | None) -> dict[str, Any]:
     if not RUNTIME.initialized:
         return {"segments": [], "device_traces": []}
     if choice is None:
-        return cuda.memory._snapshot()
-    segments = cuda.memory_snapshot()
+        return memory._snapshot()
+    segments = memory.memory_snapshot()
     return {"segments": [s for s in segments if choice[:2] in ((0, 0), s["segment_pool_id"])]}

@@ -121,15 +121,20 @@ def _innermost_frame() -> FrameType | None:
         return None
 
 
-def caller_of_backward() -> FrameType | None:
-    """Autograd's threads have no callers in Python, so they borrow those of a thread that waits."""
+def current_frames() -> dict[int, FrameType]:
+    """`sys._current_frames`. Keeping the caller's own frame from it would make a cycle."""
     collecting = gc.isenabled()
     gc.disable()  # In Python 3.11, a finalizer that runs inside this call can deadlock.
     try:
-        frames = sys._current_frames()
+        return sys._current_frames()
     finally:
         if collecting:
             gc.enable()
+
+
+def caller_of_backward() -> FrameType | None:
+    """Autograd's threads have no callers in Python, so they borrow those of a thread that waits."""
+    frames = current_frames()
     waiting = [f for f in frames.values() if f.f_code.co_name == "_engine_run_backward"]
     frames.clear()  # Uncompiled, it holds this frame, and the cycle would keep all callers' locals.
     return waiting[0] if waiting else None

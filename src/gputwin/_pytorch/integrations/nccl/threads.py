@@ -1,12 +1,11 @@
 """Whether a rank with several threads can still launch a collective."""
 
-import gc
-import sys
 import threading
 import traceback
 from collections.abc import Collection
 from types import FrameType
 
+from gputwin._runtime.allocator.stacks import current_frames
 from gputwin._runtime.places import users_frames
 
 _JOINING = "join", "_wait_for_tstate_lock", "_shutdown"
@@ -43,12 +42,6 @@ def _runs_users_code(innermost: FrameType) -> bool:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    collecting = gc.isenabled()
-    gc.disable()  # In Python 3.11, a finalizer that runs inside this call can deadlock.
-    try:
-        frames = sys._current_frames()
-    finally:
-        if collecting:
-            gc.enable()
+    frames = current_frames()
     del frames[threading.get_ident()]  # It waits or serves, and its frame would make a cycle.
     return frames
