@@ -43,6 +43,18 @@ def test_a_close_call_gets_a_run_of_its_own_since_retries_may_save_it():
     assert {"l4", "rtx4090"} <= set(runs) and not {"l40s", "h100"} & set(runs)
 
 
+def test_a_family_that_is_far_too_small_gets_one_run_and_only_the_largest_such_card_fails_one():
+    table, _, runs = judged(lambda card: 60 * GIB, ids=("p100", "v100-32gb", "l40s", "h100"))
+    assert runs == ["a100-80gb", "h100", "v100-32gb+", "p100+", "l40s"]
+    assert [id for id in table if not table[id].fits] == ["p100", "v100-32gb", "l40s"]
+    assert table["p100"].peak_reserved == 75 * GIB
+
+
+def test_a_family_that_only_seemed_too_small_fits():
+    table, _, _ = judged(lambda card: (60 if card.capability >= (8,) else 1) * GIB)
+    assert table["t4"].fits and not table["l4"].fits
+
+
 def test_with_cudnns_workspaces_only_cards_of_one_capability_share_a_run_and_it_is_said():
     table, caveats, runs = judged(lambda card: 4 * GIB, workspace=GIB)
     assert [id for id in table if table[id].estimated] == ["l4", "rtx4090"]

@@ -165,15 +165,26 @@ class _Families:
         return (kernels, card.peer_access, card.nvlinks) if self._by_links else kernels
 
     def _verdict(self, card: Card) -> Verdict:
-        whole = self._whole.get(self._family(card))
+        family = self._family(card)
+        if family not in self._whole and self._seems_too_small(card):
+            self._keep_whole(card, self._checked(self._run(card, unlimited=True)))
+        whole = self._whole.get(family)
         return (whole and not whole.failure and _by_family(card, whole)) or self._by_own_run(card)
+
+    def _seems_too_small(self, card: Card) -> bool:
+        """Then a run with the card's own memory would fail before it showed the peak."""
+        known = [whole.peak_allocated for whole in self._whole.values() if not whole.failure]
+        return min(known, default=0) > card.memory
+
+    def _keep_whole(self, card: Card, whole: Outcome) -> None:
+        self._whole[self._family(card)] = whole
+        self._probe(card, whole)
 
     def _by_own_run(self, card: Card) -> Verdict:
         own, family = self._checked(self._run(card)), self._family(card)
         if family not in self._whole or self._whole[family].failure:
             whole = self._checked(self._run(card, unlimited=True)) if own.out_of_memory else own
-            self._whole[family] = whole
-            self._probe(card, whole)
+            self._keep_whole(card, whole)
         return _by_run(card, own, self._whole[family])
 
     def _checked(self, outcome: Outcome) -> Outcome:

@@ -22,7 +22,7 @@ from gputwin._forkserver.messages import Invitation, Resumption
 _WORTH_A_FORK = 0.2  # Seconds of imports.
 # These import their own parts whenever they are first needed, so it does not matter when that is,
 # unless the program changes the environment or `sys.path` in between.
-_LAZY_PACKAGES = "torch", "transformers"
+_LAZY_PACKAGES = "torch.", "transformers.", "gputwin._timing.", "gputwin._runtime."
 
 
 def start() -> None:
@@ -96,7 +96,7 @@ class _Client:
             self._seconds += seconds
             if self._seconds > _WORTH_A_FORK and not self._is_busy:
                 self._offer()
-        elif self._setting is not None and name.partition(".")[0] in _LAZY_PACKAGES:
+        elif self._setting is not None and f"{name}.".startswith(_LAZY_PACKAGES):
             self._setting = _setting_of_imports()  # They set variables themselves.
             messages.append_line(self._records, messages.LATE_IMPORTS, name)
 
