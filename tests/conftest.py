@@ -4,7 +4,7 @@ import pytest
 
 from gputwin._drivers.virtual.driver import VirtualDriver
 from gputwin._drivers.virtual.machine import Machine
-from gputwin._pytorch.activation import share_cores
+from gputwin._pytorch.environment import share_cores
 from gputwin._runtime.runtime import RUNTIME, Runtime
 
 share_cores()

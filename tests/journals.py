@@ -5,10 +5,11 @@ import sys
 from support import call, script
 
 from gputwin._analysis.explanation import Explainer
+from gputwin._analysis.journal import read_journal, read_stacks
 from gputwin._analysis.playback import Playback
-from gputwin._analysis.trace import read_journal, read_stacks
 from gputwin._runtime.labels import read_labels
-from gputwin._runtime.record import FOLDER_VARIABLE, read_records
+from gputwin._runtime.record_reader import read_records
+from gputwin._system import FOLDER_VARIABLE
 
 
 def explained(folder, definitions, calls, exit_code=0):

@@ -1,10 +1,14 @@
-"""gputwin's own files: where they are cached, and writing them safely."""
+"""gputwin's own files: where they are cached, and reading and writing them safely."""
 
 import contextlib
 import errno
 import mmap
 import os
+import re
 from collections.abc import Iterator
+from typing import Any
+
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr)|/(?:dev|proc/self)/fd/(\d+)")
 
 
 def cache_folder() -> str:
@@ -26,6 +30,20 @@ def mapped_file(path: str, size: int, grow: bool = False) -> mmap.mmap:
         os.close(descriptor)
 
 
+def read_json_lines(path: str) -> Iterator[Any]:
+    """Of a file that may be missing, and whose last line another process may still be writing."""
+    import json
+
+    with contextlib.suppress(FileNotFoundError), open(path) as lines:
+        yield from (json.loads(line) for line in lines if line.endswith("\n"))
+
+
+def read_tsv(path: str) -> list[dict[str, str]]:
+    with open(path, encoding="utf-8") as table:
+        columns, *lines = (line.rstrip("\n").split("\t") for line in table)
+    return [dict(zip(columns, line, strict=True)) for line in lines]
+
+
 def describe_full_folder(folder: str) -> str:
     return f"the temporary folder {folder} is full: make room there, or name another in TMPDIR"
 
@@ -42,6 +60,11 @@ def locked(path: os.PathLike[str]) -> Iterator[None]:
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace a file's contents whole or not at all. Pipes and terminals are simply written."""
+    if named := _DESCRIPTOR.fullmatch(os.path.abspath(path)):  # The shell may have given it a log.
+        descriptor = {"stdout": 1, "stderr": 2}.get(named[1]) or int(named[2])
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(data)
+        return
     if os.path.exists(path) and not os.path.isfile(path):
         with open(path, "wb") as stream:
             stream.write(data)
@@ -50,6 +73,8 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     draft = f"{target}.{os.urandom(4).hex()}.tmp"
     try:
         with open(draft, "xb") as file:
+            with contextlib.suppress(OSError):  # It is new, or its file system has no modes.
+                os.fchmod(file.fileno(), os.stat(target).st_mode & 0o777)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

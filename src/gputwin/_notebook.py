@@ -7,21 +7,21 @@ import sys
 from typing import Any
 
 from gputwin import _system
-from gputwin._checks import findings
 from gputwin._checks.findings import Location
+from gputwin._checks.ignores import Ignore, ignores
 from gputwin._drivers.virtual.machine import Machine
 from gputwin._files.scratch import scratch_folder
 from gputwin._pytorch import activation
 from gputwin._runtime.new_records import NewRecords
-from gputwin._runtime.record import FOLDER_VARIABLE
 from gputwin._runtime.runtime import RUNTIME
+from gputwin._system import FOLDER_VARIABLE
 
 
 def load(shell: Any) -> None:
     if any(isinstance(callback, _Reporter) for callback in shell.events.callbacks["post_run_cell"]):
         return  # `%reload_ext`: the GPUs cannot be taken away, so there is nothing to load again.
     _system.require_linux()
-    ignores = findings.ignores([], os.getcwd())
+    rules = ignores([], os.getcwd())
     if "torch" in sys.modules:
         activation.activate(None, None, None, None)
     else:
@@ -30,11 +30,11 @@ def load(shell: Any) -> None:
     atexit.register(lambda: cleanup.close() if os.getpid() == pid else None)
     folder = os.environ[FOLDER_VARIABLE] = cleanup.enter_context(scratch_folder())
     RUNTIME.restart_record()
-    shell.events.register("post_run_cell", _Reporter(shell, NewRecords(folder), ignores))
+    shell.events.register("post_run_cell", _Reporter(shell, NewRecords(folder), rules))
 
 
 class _Reporter:
-    def __init__(self, shell: Any, records: NewRecords, ignores: list[findings.Ignore]) -> None:
+    def __init__(self, shell: Any, records: NewRecords, ignores: list[Ignore]) -> None:
         self._shell, self._records, self._ignores = shell, records, ignores
         self._caveats_shown = 0
 

@@ -97,6 +97,7 @@ EXTENSION = """
 
 
 def test_a_compiled_extension_is_refused_the_devices_memory(tmp_path):
+    (tmp_path := tmp_path / "envs/torch/lib").mkdir(parents=True)  # It is not torch's own for that.
     source, headers = script(tmp_path, EXTENSION, "fast.c"), sysconfig.get_path("include")
     output(call("cc", "-shared", "-fPIC", f"-I{headers}", source, "-o", tmp_path / "fast.so"))
     code = """

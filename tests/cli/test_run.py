@@ -88,6 +88,22 @@ def test_a_kill_with_more_gpu_memory_than_the_host_has_points_to_dry_runs(tmp_pa
     assert ["--dry needs" in caveat for caveat in report["caveats"]] == [True]
 
 
+def test_a_report_on_standard_output_is_added_to_the_log_that_it_goes_to(tmp_path):
+    (log := tmp_path / "log").write_text("old\n")
+    output(call("sh", "-c", "gputwin run --json /dev/stdout -c 'print(1)' >> log", cwd=tmp_path))
+    old, printed, report = log.read_text().split("\n", 2)
+    assert (old, printed, json.loads(report)["schema"]) == ("old", "1", 1)
+
+
+def test_a_report_keeps_the_old_ones_mode_and_never_replaces_an_options_file(tmp_path):
+    (file := tmp_path / "a.json").write_text("{}")
+    file.chmod(0o600)
+    done = gputwin("run", "--json", file, "-c", "pass", f"--config={file}")
+    assert done.returncode == 2 and "would overwrite the input" in done.stderr
+    output(gputwin("run", "--json", file, "-c", "pass"))
+    assert "schema" in file.read_text() and file.stat().st_mode & 0o777 == 0o600
+
+
 def test_running_out_of_memory_is_reported(tmp_path):
     done, report = reported(tmp_path, ALLOCATE, "--memory", "20MiB", "--overhead", 0)
     assert report["devices"][0]["out_of_memory"] and "at least 10.00 MiB more" in done.stderr

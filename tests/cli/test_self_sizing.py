@@ -110,6 +110,11 @@ def test_a_use_of_the_capability_splits_the_families():
         ("memory", "free, total = torch.cuda.mem_get_info()\nlogger.info('%d', total - free)", []),
         ("memory", "gb = round(p.total_memory / 1e9)\ntext = f'{gb}'\nprint(text)", []),
         ("memory", "gb = p.total_memory\nprint(gb)\nbatch = gb // 9\nrun(batch)", ["uses_memory"]),
+        ("memory", "print('{:.1f}'.format(round(p.total_memory / 1e9)))", []),
+        ("memory", "gb = p.total_memory >> 30\nrun(2 ** int(math.log(gb, 2)))", ["uses_memory"]),
+        ("memory", "batch = p.total_memory >> 30\nprint('loss', train(batch))", ["uses_memory"]),
+        ("capability", "print(p.major, p.minor)", []),
+        ("capability", "if p.major >= 10: pass", ["uses_capability"]),
         ("memory", "LIMIT = p.total_memory", ["uses_memory"]),
         ("memory", "self.total = p.total_memory", ["uses_memory"]),
         ("memory", "x = allocate(p.total_memory)\nprint(x)", ["uses_memory"]),
@@ -150,6 +155,21 @@ def test_each_way_to_ask_for_the_memory_is_noticed(total, tmp_path):
     assert "sizes itself" in caveats and ("program.py:2" in caveats or "nvidia-smi" in total)
     for card in table:
         assert card["fits"] and card["peak_reserved"] == pytest.approx(card["capacity"] / 2, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "major",
+    [
+        "cuda.get_device_properties().major",
+        "int(float(os.popen('nvidia-smi --query-gpu=compute_cap --format=csv').read().split()[1]))",
+        "nvml.nvmlDeviceGetCudaComputeCapability(nvml.nvmlDeviceGetHandleByIndex(0))[0]",
+    ],
+    ids=["properties", "nvidia-smi", "NVML"],
+)
+def test_each_way_to_ask_for_the_generation_is_noticed(major, tmp_path):
+    code = "import os, pynvml as nvml; from gputwin import cuda; nvml.nvmlInit()\n"
+    table, _ = fitted(tmp_path, f"{code}cuda.ByteStorage(({major}) << 30)", "h100,b200")
+    assert [card["peak_reserved"] for card in table] == [9 * GIB, 10 * GIB]
 
 
 def test_a_card_fits_if_the_program_retries_with_less_and_then_trains(tmp_path):

@@ -67,7 +67,7 @@ def test_a_stop_names_its_line_and_what_the_figure_may_lack(tmp_path):
     """
     done, _, caveats = fitted(tmp_path, code)
     assert done.returncode == 0 and "Stopped the program at program.py:9 after" in caveats
-    assert "optimizer made at program.py:3 had not got going" in caveats
+    assert "optimizer made at program.py:3 had made fewer than two steps" in caveats
     assert "still rising" in caveats and "may need more memory" in caveats
 
 
@@ -113,14 +113,20 @@ def test_a_stage_that_misses_what_a_stopped_one_would_have_saved_is_a_caveat(tmp
     [
         ('python "$1"; echo done', "1 / 0"),
         ('python "$1" | cat', "sys.exit('gave up')"),
+        ('python "$1" | cat', "raise SystemExit(1)"),
         ('python "$1" | cat', "os.kill(os.getpid(), 9)"),
     ],
-    ids=["exception", "exit code", "killed"],
+    ids=["exception", "exit code", "SystemExit", "killed"],
 )
 def test_a_failure_that_the_exit_code_hides_gives_no_verdict(job, code, tmp_path):
     script(tmp_path, job, "job.sh")
     done, report, caveats = fitted(tmp_path, code, "job.sh")
     assert (done.returncode, report["fit"]) == (1, None) and "a process with a GPU" in caveats
+
+
+def test_an_exit_that_the_program_catches_is_no_failure(tmp_path):
+    done, report, _ = fitted(tmp_path, "try: sys.exit(2)\nexcept SystemExit: pass")
+    assert done.returncode == 0 and report["fit"]["fits"]
 
 
 def test_a_worker_that_fails_after_using_a_gpu_gives_no_verdict(tmp_path):

@@ -14,7 +14,9 @@ def test_importing_loads_neither_torch_nor_a_driver():
     assert (
         output(
             python("""
-        import sys, gputwin.cuda
+        import sys
+        sys.modules.pop("cuda", None)  # cuda-bindings 12 makes it as Python starts.
+        import gputwin.cuda
         heavy = "torch", "numpy", "cuda", "gputwin._drivers.virtual", "gputwin._drivers.nvidia"
         print([name for name in heavy if name in sys.modules])
     """)

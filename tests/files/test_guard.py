@@ -10,6 +10,7 @@ import sys
 import pytest
 from support import call, gputwin, output, python
 
+from gputwin._disk import cache_folder
 from gputwin._files import landlock
 
 REAL_RUN = {
@@ -141,6 +142,30 @@ def test_a_move_out_of_what_is_writable_loses_nothing(job):
     """
     before, done = job.files(), job.run(code, "--writable", "out", "--writable", "old")
     assert before.items() <= job.files().items() and "is left as it was" in done.caveats
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        "os.rename('out/a', 'b'); os.rename('b', 'c.pt'); open('c.pt', 'r+').write('x')",
+        "os.rename('out/a', 'b.pt'); open('b.pt', 'a').write('x'); open('out/a', 'w').write('new')",
+        "os.system('mv out/a . && echo x >> a')",
+        "shutil.move('out/a', os.environ['XDG_CACHE_HOME'] + '/b.bin')",
+    ],
+    ids=["twice, then changed", "then replaced", "by mv, then changed", "into a cache"],
+)
+def test_a_file_that_is_moved_out_stays_whatever_becomes_of_it(move, job):
+    job.add({"out/a": "precious"})
+    (cache := job.root / "cache").mkdir()
+    env = {"XDG_CACHE_HOME": cache, "GPUTWIN_CACHE_DIR": cache_folder()}
+    done = job.run(f"import os, shutil; {move}", "--writable", "out", **env)
+    assert (job.folder / "out/a").read_text() == "precious" and "is left as it was" in done.caveats
+
+
+def test_a_file_that_is_moved_out_and_back_in_really_moves(job):
+    job.add({"out/a": "precious"})
+    job.run("import os; os.rename('out/a', 'b'); os.rename('b', 'out/c')", "--writable", "out")
+    assert {path.name: path.read_text() for path in job.folder.glob("out/*")} == {"c": "precious"}
 
 
 def test_a_process_that_outlives_the_run_changes_nothing(job):

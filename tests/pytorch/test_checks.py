@@ -22,6 +22,17 @@ def test_work_from_before_a_stream_existed_is_remembered(found):
     assert found() == [("stream-race", 'x = torch.ones(4, device="cuda")', "x.sum()")]
 
 
+def test_an_external_stream_over_a_streams_handle_is_that_stream(found):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        x = torch.ones(4, device="cuda")
+    with torch.cuda.stream(torch.cuda.ExternalStream(side.cuda_stream)):
+        x.add_(1)
+    with cuda.stream(cuda.ExternalStream(side.cuda_stream)):
+        x.add_(1)
+    assert found() == []
+
+
 @pytest.mark.parametrize("careful", [False, True])
 def test_an_offloader_needs_record_stream(careful, found):
     side, saved = torch.cuda.Stream(), torch.empty(256, pin_memory=True)

@@ -14,7 +14,7 @@ from gputwin._cudnn.questions import Plan, Spaces
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import cudnn_library, recurrent_spaces
 from gputwin._pytorch.ops.conv import plans
-from gputwin._runtime.record import OUT_OF_MEMORY
+from gputwin._runtime.allocator.ledger import OUT_OF_MEMORY
 from gputwin._runtime.runtime import RUNTIME
 
 MIB, GIB = 2**20, 2**30

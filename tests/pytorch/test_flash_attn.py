@@ -15,7 +15,7 @@ from flash_attn.layers import rotary
 from flash_attn.losses.cross_entropy import CrossEntropyLoss
 from support import reported, script
 
-from gputwin._pytorch.flash_attn_finder import stand_in_is_imported
+from gputwin._pytorch.flash_attn_stand_in import stand_in_is_imported
 
 HALF = {"device": "cuda", "dtype": torch.float16}
 without_the_package = pytest.mark.skipif(
@@ -327,3 +327,13 @@ def test_a_dry_run_that_only_probes_for_the_package_is_told_of_the_stand_in(tmp_
     caveats = "\n".join(report["caveats"])
     assert "program.py:5 on gputwin stood in" in caveats
     assert "program.py:6, the program looked for flash_attn.ops.fused_dense" in caveats
+
+
+def test_a_longest_key_sequence_that_is_given_too_short_is_a_caveat(tmp_path):
+    code = """
+        import flash_attn, torch
+        x = torch.randn(300, 1, 8, device="cuda", dtype=torch.half, requires_grad=True)
+        starts = torch.tensor([0, 300], device="cuda", dtype=torch.int32)
+        flash_attn.flash_attn_varlen_func(x, x, x, starts, starts, 300, 16).sum().backward()
+    """
+    assert "max_seqlen_k=16 with a sequence of 300" in str(reported(tmp_path, code)[1]["caveats"])

@@ -135,9 +135,11 @@ def test_many_indices_are_sampled_from_end_to_end(masked, found):
 def test_a_norm_writes_its_running_statistics_in_training(kind, cudnn, training, found):
     norm = kind(2, track_running_stats=True).cuda().train(training)
     x = torch.randn(3, 2, 4, device="cuda")
+    # Older releases of `instance_norm` copy the statistics back even in evaluation.
+    writes = training or (kind is nn.InstanceNorm1d and torch.__version__ < (2, 11))
     with torch.backends.cudnn.flags(enabled=cudnn):
         for running in norm.running_mean, norm.running_var:
-            assert racing(found, lambda: norm(x), running, write=False) == [0, 1] * training
+            assert racing(found, lambda: norm(x), running, write=False) == [0, 1] * writes
 
 
 def test_a_fused_optimizer_only_reads_the_gradients(found):

@@ -11,11 +11,17 @@ from gputwin._checks.findings import shorten
 from gputwin._runtime.card_reads import Fact
 
 _OUTPUT = re.compile(r"(.*\.)?(\w*print\w*|debug|info|warn(ing)?|log|write)")
+_FORMATTING = {"round", "int", "float", "str", "repr", "format"}
 _TESTS = {"startswith", "endswith", "find", "get", "match", "search", "fullmatch"}
 _SOURCES = {
     Fact.MEMORY: {"total_memory", "mem_get_info", "get_memory_info", "nvmlDeviceGetMemoryInfo"},
     Fact.NAME: {"name", "gcnArchName", "get_device_name", "nvmlDeviceGetName"},
-    Fact.CAPABILITY: {"minor", "get_device_capability"},
+    Fact.CAPABILITY: {
+        "major",
+        "minor",
+        "get_device_capability",
+        "nvmlDeviceGetCudaComputeCapability",
+    },
 }
 
 
@@ -94,15 +100,19 @@ def _assigned_to(use: Use) -> set[str]:
 
 
 def _is_argument(node: ast.AST, parent: ast.AST) -> bool:
-    is_call = isinstance(parent, ast.Call) and node is not parent.func
-    return is_call and ast.unparse(parent).partition("(")[0] not in ("round", "int", "float", "str")
+    """Of a call that does more than format it."""
+    if not isinstance(parent, ast.Call) or node is parent.func:
+        return False
+    return ast.unparse(parent.func).rpartition(".")[2] not in _FORMATTING
 
 
 def _is_printed(use: Use) -> bool:
-    return any(
-        isinstance(parent, ast.Call) and _OUTPUT.fullmatch(ast.unparse(parent.func))
-        for _, parent in _expression(use)
-    )
+    """Whether it is only formatted on its way to a statement such as `print(...)`."""
+    steps = list(_expression(use))
+    calls = [parent for node, parent in steps if _is_argument(node, parent)]
+    last, statement = steps[-1]
+    is_output = isinstance(last, ast.Call) and _OUTPUT.fullmatch(ast.unparse(last.func))
+    return isinstance(statement, ast.Expr) and calls == [last] and bool(is_output)
 
 
 def _is_tested(use: Use) -> bool:

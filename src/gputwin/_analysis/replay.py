@@ -14,9 +14,9 @@ from gputwin._runtime.allocator.blocks import Block, FreeList, Pool
 from gputwin._runtime.allocator.device import DeviceAllocator, Route
 from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.allocator.history import History
+from gputwin._runtime.allocator.ledger import DeviceLedger
 from gputwin._runtime.allocator.settings import SMALL_LIMIT, SMALL_SEGMENT
 from gputwin._runtime.errors import OutOfMemoryError
-from gputwin._runtime.record import DeviceLedger
 
 BOUNDLESS = 1 << 42
 _BATCH = 20_000
@@ -244,7 +244,7 @@ def emptying_rows(playback: Playback) -> set[int]:
     releasing = (events.SEGMENT_FREE, events.SEGMENT_UNMAP)
     next_stack = 0
     for index in reversed(range(1, len(rows))):
-        action, stack = rows[index][0], rows[index][5]
+        action, _, _, _, _, stack, _ = rows[index]
         if action in (events.ALLOC, events.OOM):
             next_stack = stack
         elif (

@@ -182,7 +182,9 @@ class _Reader:
     def _recover_stacks(self, state: list[Row], history: list[dict[str, Any]]) -> None:
         """Give blocks that were there at the start the stacks that their frees carry."""
         missing = {
-            row[1]: i for i, row in enumerate(state) if row[0] == events.ALLOC and not row[5]
+            address: index
+            for index, (action, address, _, _, _, stack, _) in enumerate(state)
+            if action == events.ALLOC and not stack
         }
         if not missing or not self._frees_repeat_stacks(history):
             return

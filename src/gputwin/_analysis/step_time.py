@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from gputwin._analysis.explanation import Line
 from gputwin._checks.findings import Location
 from gputwin._drivers.virtual.machine import Card
-from gputwin._runtime.record import ProcessRecord
+from gputwin._runtime.record_reader import ProcessRecord
 from gputwin._timing import clock
 from gputwin._timing.clock import Clock, Cost, Played
 from gputwin._timing.entries import (

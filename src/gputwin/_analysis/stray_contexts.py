@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from gputwin._checks.findings import Finding, Location
 from gputwin._drivers.virtual.machine import Machine
-from gputwin._runtime.record import GpuUse, ProcessRecord
+from gputwin._runtime.record import GpuUse
+from gputwin._runtime.record_reader import ProcessRecord
 from gputwin._units import format_size
 
 

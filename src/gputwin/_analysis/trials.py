@@ -29,7 +29,10 @@ class Outcome(NamedTuple):
 def try_settings(
     playback: Playback, settings: str, capacity: int | None, advance: Advance
 ) -> Outcome:
-    """From an empty device. Without a capacity, a failure's own is used from there back."""
+    """From an empty device.
+
+    With no capacity, the rows before a recorded failure get the memory that was available at it.
+    """
     replayer, rescued = Replayer(playback, settings, capacity or BOUNDLESS), set()
     rows, allocator = replayer.rows, replayer.allocator
     rooms = [] if capacity else [playback.room_at(row) for row in reversed(playback.failures)]

@@ -19,9 +19,10 @@ def describe(parser: Parser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from gputwin._drivers.virtual import card_file
+    from gputwin._drivers.virtual.card_file import spell
     from gputwin._pytorch import calibration as gpu
     from gputwin._reports import console
-    from gputwin._timing.calibration import calibrate, spell
+    from gputwin._timing.calibration import calibrate
 
     path = os.path.expanduser(options.file)
     _check_destination(path)

@@ -6,7 +6,7 @@ import re
 import sys
 
 from gputwin._analysis import fit
-from gputwin._cli import outputs, prices, trial
+from gputwin._cli import outputs, prices, trial_options
 from gputwin._cli.options import Parser, UsageError, machine_of
 from gputwin._drivers.virtual.machine import Card, cards, find_card
 
@@ -14,7 +14,7 @@ _SEARCH = re.compile(r"\s*(\w+)\s*=\s*(\d{1,18})\s*:\s*(\d{1,18})\s*")
 
 
 def describe(parser: Parser) -> None:
-    trial.describe(parser)
+    trial_options.describe(parser)
     outputs.describe(parser)
     parser.add_argument(
         "--search",
@@ -45,7 +45,7 @@ def execute(options: argparse.Namespace) -> int:
         options.gpu = max(listed, key=lambda card: card.memory).id
     machine, paths = machine_of(options), outputs.checked_paths(options, options.program)
     _refuse_shared_ids(machine.card, *listed, *priced)
-    trial.check_program(options)
+    trial_options.check_program(options)
     search = _search(options)
     try:
         with console.status() as announce:

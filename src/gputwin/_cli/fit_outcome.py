@@ -9,7 +9,8 @@ from gputwin._analysis.fit import CardUse, Outcome
 from gputwin._cli import trial
 from gputwin._drivers.virtual.machine import Card
 from gputwin._reports.report import FINDINGS_EXIT
-from gputwin._runtime.record import GpuUse, ProcessRecord, Progress
+from gputwin._runtime.record import GpuUse, Progress
+from gputwin._runtime.record_reader import ProcessRecord
 
 _ERROR = re.compile(r"(\[rank\d+\]: )?(?!.*ChildFailedError)[\w.]+Error: ")
 

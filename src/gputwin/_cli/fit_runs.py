@@ -16,7 +16,8 @@ from gputwin._files.guard import folder_for_copies
 from gputwin._files.scratch import scratch_folder
 from gputwin._forkserver.launcher import Forks, StaleEnvironment
 from gputwin._pytorch.options import FIRST_STEPS
-from gputwin._runtime.record import ProcessRecord, Progress
+from gputwin._runtime.record import Progress
+from gputwin._runtime.record_reader import ProcessRecord
 
 
 class Failed(Exception):
@@ -52,7 +53,7 @@ def dry_runs(
         path = os.path.join(cleanup.enter_context(scratch_folder()), "output")
         output = cleanup.enter_context(open(path, "w+b", buffering=0))
         folder = cleanup.enter_context(scratch_folder(folder_for_copies()))
-        forks = cleanup.enter_context(contextlib.closing(Forks(searched, bool(options.writable))))
+        forks = cleanup.enter_context(contextlib.closing(Forks(searched)))
         fitting = trial.Fitting(output, 1, 0, {}, folder, forks)
         yield Runs(options, machine, search, announce, fitting)
 
@@ -72,7 +73,8 @@ class Runs:
         self._real_failures: set[str] = set()
         self.trials: dict[Run, trial.Trial] = {}
         self._outcomes: dict[Run, Outcome] = {}
-        self._steps = 1  # But for what only repeats, no run is stopped sooner than an earlier one.
+        # No run stops sooner than an earlier one, unless its further steps are known to repeat.
+        self._steps = 1
         self._steps_that_matter: dict[int, int] = {}  # By the value.
 
     def outcome(
@@ -103,7 +105,10 @@ class Runs:
         return outcome
 
     def start_afresh_if_alike(self) -> bool:
-        """If all values gave one peak, the program may have had the first, as from /proc."""
+        """If all searched values gave one peak, forking ends and the search must restart.
+
+        The forks may all have seen the first value, for example in /proc/self/cmdline.
+        """
         peaks = [outcome.peak_allocated for outcome in self._outcomes.values()]
         if len(set(peaks)) > 1 or len(peaks) < 2 or not self._forks:
             return False
@@ -120,7 +125,7 @@ class Runs:
             return self._start(run, repeats_after, None)
         failure = ended.outcome.failure
         is_odd = failure not in self._real_failures if failure else self._ends_early(run, ended)
-        if not (is_odd and self._forks and self._forks.could_show):
+        if not (is_odd and self._forks and self._forks.may_differ_from_fresh_run):
             return ended
         afresh = self._start(run, repeats_after, None)
         self._real_failures.add(afresh.outcome.failure)
@@ -129,7 +134,10 @@ class Runs:
         return afresh
 
     def _ends_early(self, run: Run, ended: _Ended) -> bool:
-        """As a program does that has a time limit, and had looked at the clock before the fork."""
+        """Whether it made fewer steps than earlier runs.
+
+        A program with a time limit does, if it read the clock before the fork.
+        """
         if ended.outcome.out_of_memory or ended.result.progress(Progress.STOPPED_AT):
             return False
         earlier = (

@@ -60,7 +60,8 @@ def _check(option: str, path: str, inputs: list[str]) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
         return
     if os.path.exists(path):
-        if any(os.path.exists(name) and os.path.samefile(path, name) for name in inputs):
+        names = *inputs, *(word.partition("=")[2] for word in inputs)  # As in --config=FILE.
+        if any(os.path.exists(name) and os.path.samefile(path, name) for name in names):
             raise UsageError(f"{option} would overwrite the input {path!r}")
         if _is_program(path):
             raise UsageError(

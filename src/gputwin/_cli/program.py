@@ -57,7 +57,7 @@ def _start_file(path: str) -> list[str]:
         raise UsageError(f"{path} is a notebook: put `%load_ext gputwin` in its first cell")
     if head.startswith(b"\x7fELF"):
         return [os.path.join(os.curdir, path)]
-    if path.endswith(".py") or "python" in line * line.startswith("#!"):
+    if path.endswith(".py") or (line.startswith("#!") and "python" in line):
         return [sys.executable, path]
     if line.startswith("#!"):
         return [*line[2:].split(None, 1), path]  # As the kernel would, were the file executable.

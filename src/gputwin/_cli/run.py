@@ -2,12 +2,12 @@
 
 import argparse
 
-from gputwin._cli import outputs, trial
+from gputwin._cli import outputs, trial, trial_options
 from gputwin._cli.options import Parser, machine_of
 
 
 def describe(parser: Parser) -> None:
-    trial.describe(parser)
+    trial_options.describe(parser)
     outputs.describe(parser)
     add = parser.add_argument
     add("--dry", action="store_true", help="allocate as usual, but skip the heavy arithmetic")
@@ -22,7 +22,7 @@ def describe(parser: Parser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     machine, paths = machine_of(options), outputs.checked_paths(options, options.program)
-    trial.check_program(options)
+    trial_options.check_program(options)
     result = trial.run(options, options.program, machine, bool(paths.keys() & {"html", "snapshot"}))
     report = result.report
     written = outputs.write(paths, report, result.evidence, result.timeline)

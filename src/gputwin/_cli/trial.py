@@ -6,20 +6,19 @@ import importlib
 import os
 import shlex
 import signal
-import sys
 import time
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from gputwin import _disk, _installation, _system
-from gputwin._checks import findings
+from gputwin._checks.ignores import ignores
 from gputwin._cli import program
 from gputwin._cli.launcher import Ending, launch
-from gputwin._cli.options import Parser, UsageError, count
-from gputwin._drivers.virtual.machine import DEFAULT_CARD, Machine
+from gputwin._cli.options import UsageError
+from gputwin._drivers.virtual.machine import Machine
 from gputwin._files import scratch
 from gputwin._forkserver.hooks import VARIABLE as FORK_SERVER_VARIABLE
-from gputwin._pytorch.activation import child_environment, other_pythons
+from gputwin._pytorch.environment import child_environment, other_pythons
 from gputwin._pytorch.options import Options
 from gputwin._units import format_size
 
@@ -28,7 +27,8 @@ if TYPE_CHECKING:
     from gputwin._files.guard import Guard
     from gputwin._forkserver.launcher import Forks
     from gputwin._reports.report import Evidence, Report
-    from gputwin._runtime.record import ProcessRecord, Progress
+    from gputwin._runtime.record import Progress
+    from gputwin._runtime.record_reader import ProcessRecord
     from gputwin._timing.step import Step
 
 _LONG_JOURNAL = 1_000_000  # Events. A page or a replay is worth a longer wait than a summary.
@@ -65,49 +65,6 @@ class Fitting(NamedTuple):
     explains: Callable[[list["ProcessRecord"]], bool] = lambda records: True
 
 
-def describe(parser: Parser) -> None:
-    parser.add_program()
-    parser.add_card(DEFAULT_CARD)
-    add = parser.add_argument
-    add("--gpus", metavar="N", help="how many cards (default 1)")
-    add("--steps", metavar="N", type=count, default=0, help="stop after N optimizer steps")
-    add(
-        "--world-size",
-        metavar="N",
-        type=count,
-        default=0,
-        help="dry-run rank 0 of an N-GPU job alone",
-    )
-    add(
-        "--writable",
-        metavar="PATH",
-        type=_path,
-        action="append",
-        default=[],
-        help="let a dry run really change what is under this path",
-    )
-    add(
-        "--ignore",
-        metavar="KIND[:GLOB]",
-        action="append",
-        default=[],
-        help="drop findings of a kind, or only those in matching files",
-    )
-
-
-def _path(text: str) -> str:
-    if not text:  # An unset variable must not come to mean the working folder.
-        raise argparse.ArgumentTypeError("the path is empty")
-    return text
-
-
-def check_program(options: argparse.Namespace) -> None:
-    """Before anything is started, refuse what cannot be, and point out a likely slip."""
-    program.command_for(options.program)
-    if hint := program.misplaced_option(options.program, options.unused):
-        print(f"gputwin: hint: {hint}", file=sys.stderr, flush=True)
-
-
 def run(
     options: argparse.Namespace,
     words: list[str],
@@ -115,10 +72,11 @@ def run(
     detailed: bool,
     fitting: Fitting | None = None,
 ) -> Trial:
-    from gputwin._runtime.record import FOLDER_VARIABLE, TIME_VARIABLE, Progress, read_records
+    from gputwin._runtime.record import TIME_VARIABLE, Progress
+    from gputwin._runtime.record_reader import read_records
 
     try:
-        ignores = findings.ignores(options.ignore, os.getcwd())
+        ignored = ignores(options.ignore, os.getcwd())
     except ValueError as error:
         raise UsageError(str(error)) from None
     dry = options.dry or bool(options.world_size)
@@ -126,7 +84,7 @@ def run(
     environment = _environment(options, machine, dry, detailed, fitting)
     with contextlib.ExitStack() as cleanup:
         folder, guard = _prepare(cleanup, options.writable if dry else None, words, fitting)
-        environment |= {FOLDER_VARIABLE: folder} | (guard.environment if guard else {})
+        environment |= {_system.FOLDER_VARIABLE: folder} | (guard.environment if guard else {})
         started = time.monotonic()
         status, interrupted, pid = _launch(command, environment, folder, guard, fitting)
         seconds = round(time.monotonic() - started, 3)
@@ -137,7 +95,7 @@ def run(
         report = Report(shlex.join(words), code, killer, seconds, [], [], [], [])
         records = list(read_records(folder))
         explains = not fitting or fitting.explains(records)
-        evidence = of_run.fill(report, machine, records, ignores, folder, explains)
+        evidence = of_run.fill(report, machine, records, ignored, folder, explains)
         steps = of_run.add_time(report, machine, records) if environment[TIME_VARIABLE] else []
         timeline = perfetto.render(records)
         journal = of_run.only_journal(records) if fitting else None

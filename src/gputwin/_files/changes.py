@@ -2,6 +2,7 @@
 
 import enum
 import os
+import shutil
 from typing import NamedTuple, Protocol
 
 
@@ -59,3 +60,10 @@ def list_folder(path: str) -> list[str]:
         return sorted(os.listdir(path))
     except OSError:
         return []
+
+
+def duplicate(source: str, target: str) -> None:
+    if is_folder(source):
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        shutil.copy2(source, target, follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""Renames and hard links that work on the real files, but would fail in a dry run's view of them.
+"""Python's renames and hard links in a dry run, which are logged, and work as on the real files.
 
 An overlay without privileges cannot rename a folder of its lower layer, and one file system may be
 covered by several overlays. The kernel then asks for a copy, as `mv` makes one; Python does not.
@@ -7,48 +7,30 @@ covered by several overlays. The kernel then asks for a copy, as `mv` makes one;
 import errno
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from gputwin._imports import when_imported
-
 MOUNTS_VARIABLE = "GPUTWIN_REAL_MOUNTS"  # The mount points outside the overlay, as a JSON list.
-
-PRELOAD_LIBRARY = "gputwin-preload.so"
+LOG_VARIABLE = "GPUTWIN_RENAME_LOG"  # The file in which `moves.py` finds each source and target.
 
 
 def patch() -> None:
-    if PRELOAD_LIBRARY in os.environ.get("LD_PRELOAD", ""):
-        when_imported("safetensors", _patch_safetensors)
-    if MOUNTS_VARIABLE in os.environ:
+    mounts, log = os.environ.get(MOUNTS_VARIABLE, ""), os.environ.get(LOG_VARIABLE, "")
+    if mounts or log:
         move = functools.partial(_move, os.replace)
-        for name, by_copy in ("rename", move), ("replace", move), ("link", _link):
-            setattr(os, name, _Fallback(getattr(os, name), by_copy, os.environ[MOUNTS_VARIABLE]))
+        for name in "rename", "replace":
+            setattr(os, name, _Patched(getattr(os, name), move, mounts, log))
+        os.link = _Patched(os.link, _link, mounts, "")
 
 
-def _patch_safetensors() -> None:
-    """It renames its draft without libc, so it is told where the preloaded library keeps a file."""
-    module: Any = sys.modules["safetensors"]
-    serialize = module.serialize_file
-
-    def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-        with open(draft := f"{os.fspath(filename)}.{os.urandom(4).hex()}.tmp", "xb") as file:
-            stored = os.readlink(f"/proc/self/fd/{file.fileno()}")
-        serialize(tensor_dict, stored, *args, **kwargs)
-        os.replace(draft, filename)  # Tensors that were loaded from the old file still map it.
-
-    module.serialize_file = serialize_file
-
-
-class _Fallback:
+class _Patched:
     """Like the built-in function, and unlike a Python one, it does not bind as a method."""
 
     def __init__(
-        self, usual: Callable[..., None], by_copy: Callable[[str, str], None], mounts: str
+        self, usual: Callable[..., None], by_copy: Callable[[str, str], None], mounts: str, log: str
     ) -> None:
         functools.update_wrapper(self, usual)
-        self._usual, self._by_copy, self._mounts = usual, by_copy, mounts
+        self._usual, self._by_copy, self._mounts, self._log = usual, by_copy, mounts, log
         for capable in os.supports_dir_fd, os.supports_follow_symlinks:
             if usual in capable:
                 capable.add(self)
@@ -63,16 +45,30 @@ class _Fallback:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            import json
-
-            from gputwin._files.mounts import mount_point
-
-            source = _absolute(src, options.get("src_dir_fd"))
-            target = _absolute(dst, options.get("dst_dir_fd"))
-            points = json.loads(self._mounts)
-            if mount_point(source, points) != mount_point(target, points):
+            self._note(src, dst, options)  # If this fails too, `shutil.move` goes on by copying.
+            ends = _ends(src, dst, options)
+            if not self._are_on_one_mount(*ends):
                 raise  # A real run fails too.
-            self._by_copy(source, target)
+            self._by_copy(*ends)
+        else:
+            self._note(src, dst, options)
+
+    def _are_on_one_mount(self, source: str, target: str) -> bool:
+        import json
+
+        from gputwin._files.mounts import mount_point
+
+        points = json.loads(self._mounts or "[]")
+        return bool(points) and mount_point(source, points) == mount_point(target, points)
+
+    def _note(self, src: Any, dst: Any, options: dict[str, Any]) -> None:
+        if self._log and os.path.isdir(os.path.dirname(self._log)):  # Its run may have ended.
+            with open(self._log, "ab", buffering=0) as log:
+                log.write(os.fsencode("".join(f"{end}\0" for end in _ends(src, dst, options))))
+
+
+def _ends(src: Any, dst: Any, options: dict[str, Any]) -> tuple[str, str]:
+    return _absolute(src, options.get("src_dir_fd")), _absolute(dst, options.get("dst_dir_fd"))
 
 
 def _absolute(path: Any, folder: int | None) -> str:
@@ -84,13 +80,11 @@ def _absolute(path: Any, folder: int | None) -> str:
 def _move(replace: Callable[[str, str], None], source: str, target: str) -> None:
     import shutil
 
+    from gputwin._files.changes import duplicate, is_folder
+
     draft = f"{target}.{os.urandom(4).hex()}.tmp"
-    if os.path.isdir(source) and not os.path.islink(source):
-        remove: Callable[[str], None] = shutil.rmtree
-        shutil.copytree(source, draft, symlinks=True)
-    else:
-        remove = os.unlink
-        shutil.copy2(source, draft, follow_symlinks=False)
+    remove: Callable[[str], None] = shutil.rmtree if is_folder(source) else os.unlink
+    duplicate(source, draft)
     try:
         replace(draft, target)
     except OSError:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 
 from gputwin._disk import describe_full_folder
+from gputwin._files.changes import is_folder
 from gputwin._system import SetupError
 
 PREFIX = "gputwin-run-"
@@ -46,7 +47,7 @@ def emptied_afterwards(folder: str) -> Iterator[str]:
         yield folder
     finally:
         for path in (os.path.join(folder, name) for name in os.listdir(folder) if name != _LOCK):
-            if os.path.isdir(path) and not os.path.islink(path):
+            if is_folder(path):
                 remove_tree(path)
             else:
                 os.unlink(path)

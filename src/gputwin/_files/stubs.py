@@ -48,7 +48,7 @@ def is_stub(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def _may_steer(floating: bool, size: int) -> bool:
+def _may_affect_control_flow(floating: bool, size: int) -> bool:
     """Positions, counters, masks and serialised quantization state do, and so may one number."""
     return size <= (8 if floating else _LARGEST_STEERING)
 
@@ -70,7 +70,10 @@ def of_safetensors(fetch: Fetch, size: int) -> bytes | None:
             return None
         wanted, total = {}, 0
         for length, name in sorted((end - begin, name) for name, (begin, end) in spans.items()):
-            if _may_steer(is_float(entries[name]), length) and total + length <= _MOST_STEERING:
+            if (
+                _may_affect_control_flow(is_float(entries[name]), length)
+                and total + length <= _MOST_STEERING
+            ):
                 wanted[name], total = spans[name], total + length
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -147,7 +150,9 @@ def of_torch_zip(fetch: Fetch, size: int) -> bytes | None:
                 stub.comment = MARK
                 for entry in archive.infolist():
                     name, storage = entry.filename, _STORAGE.fullmatch(entry.filename)
-                    if storage and not _may_steer(storage[1] in floats, entry.file_size):
+                    if storage and not _may_affect_control_flow(
+                        storage[1] in floats, entry.file_size
+                    ):
                         stub.writestr(name + OMITTED, b"")
                     else:
                         is_pickle = name == names["data.pkl"]

@@ -32,12 +32,12 @@ def start() -> None:
     if os.getppid() == invitation.launcher and all(-n < len(sys.argv) for n in invitation.searched):
         with contextlib.suppress(OSError):  # A wrapper has closed the socket.
             client.open()
-    atexit.register(_skip_last_collection, invitation)
+    atexit.register(_skip_last_collection)
 
 
-def _skip_last_collection(invitation: Invitation) -> None:
-    """It takes up to a second. It also closes files, which matters only if they are read later."""
-    if os.getppid() == invitation.launcher and not invitation.keeps_files:
+def _skip_last_collection() -> None:
+    """It takes seconds after large imports. But it is what flushes a file that was left open."""
+    if not forking.is_writing(os.environ.get(_system.FOLDER_VARIABLE, "")):
         gc.freeze()
 
 
@@ -51,7 +51,8 @@ class _Client:
         self._arguments: list[Arguments] = []
         self._seconds = 0.0  # Of the imports since the last fork server.
         self._late_imports: list[str] = []  # Those of an earlier run.
-        self._setting: object = None  # From when it has closed, for as long as that holds.
+        # `os.environ` and `sys.path` at the card's first use, until the program changes either.
+        self._import_environment: object = None
 
     @property
     def is_open(self) -> bool:
@@ -75,7 +76,7 @@ class _Client:
             while self.is_open and self._late_imports:
                 self._import_early()
                 self._offer()
-            self._setting = _setting_of_imports()
+            self._import_environment = _environment_of_imports()
         if self._closed_in != os.getpid():
             self._open_in, self._closed_in = 0, os.getpid()
             messages.append_line(self._records, messages.CARD_USERS, self.invitation.run)
@@ -87,17 +88,20 @@ class _Client:
                 importlib.import_module(name)
         self._is_busy = False
 
-    def _before_import(self, name: str) -> None:
-        if self._setting is not None and self._setting != _setting_of_imports():
-            self._setting = None
+    def _before_import(self) -> None:
+        if (
+            self._import_environment is not None
+            and self._import_environment != _environment_of_imports()
+        ):
+            self._import_environment = None
 
     def _after_import(self, name: str, seconds: float) -> None:
         if self.is_open:
             self._seconds += seconds
             if self._seconds > _WORTH_A_FORK and not self._is_busy:
                 self._offer()
-        elif self._setting is not None and f"{name}.".startswith(_LAZY_PACKAGES):
-            self._setting = _setting_of_imports()  # They set variables themselves.
+        elif self._import_environment is not None and f"{name}.".startswith(_LAZY_PACKAGES):
+            self._import_environment = _environment_of_imports()  # They set variables themselves.
             messages.append_line(self._records, messages.LATE_IMPORTS, name)
 
     def _offer(self) -> None:
@@ -179,5 +183,5 @@ def _opened(descriptor: int) -> socket.socket:
     return opened
 
 
-def _setting_of_imports() -> object:
+def _environment_of_imports() -> object:
     return dict(os.environ), sys.path.copy()

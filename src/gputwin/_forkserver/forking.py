@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import posix  # Its `_exit` is not patched to record the end of the program.
 import signal
@@ -42,6 +43,18 @@ def can_fork(inherited: set[tuple[int, int, int]], records: str) -> bool:
         and not _has_children()
         and _is_alone(paths)
         and all(_is_in(records, descriptor) for descriptor, _, _ in open_files() - inherited)
+    )
+
+
+def is_writing(records: str) -> bool:
+    """Whether a file or a pipe is open for writing, besides the standard ones and the `records`."""
+    return any(
+        fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        and not stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode)
+        and status.st_nlink  # Shared memory has no name.
+        and not _is_in(records, descriptor)
+        for descriptor, _, _ in open_files()
+        if descriptor > 2
     )
 
 

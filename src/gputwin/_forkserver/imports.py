@@ -11,7 +11,7 @@ from typing import Any
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
-def follow(before: Callable[[str], None], after: Callable[[str, float], None]) -> None:
+def follow(before: Callable[[], None], after: Callable[[str, float], None]) -> None:
     """`after` gets the seconds that a module took, unless it failed. Only the main thread counts.
 
     This hooks the lock that importlib holds meanwhile, and so adds no frame to any traceback.
@@ -28,7 +28,7 @@ def follow(before: Callable[[str], None], after: Callable[[str, float], None]) -
                 running.append(self._name)
                 self.started = time.monotonic()
                 if self.is_own:
-                    before(self._name)
+                    before()
 
         def __exit__(self, kind: object, *exception: object) -> None:
             super().__exit__(kind, *exception)

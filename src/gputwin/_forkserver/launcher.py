@@ -55,9 +55,9 @@ class _Server(NamedTuple):
 
 
 class Forks:
-    def __init__(self, searched: list[int], keeps_files: bool) -> None:
+    def __init__(self, searched: list[int]) -> None:
         """`searched` are the arguments that differ between runs, counted from the end."""
-        self._searched, self._keeps_files = searched, keeps_files
+        self._searched = searched
         self._ours, self._theirs = messages.pair()
         self._theirs.set_inheritable(True)
         self._server: _Server | None = None
@@ -67,16 +67,13 @@ class Forks:
         self.has_resumed = False  # The latest run.
 
     @property
-    def could_show(self) -> bool:
-        """Whether the program of the latest run could tell that from a run of its own."""
+    def may_differ_from_fresh_run(self) -> bool:
         return self.has_resumed or bool(self._searched)
 
     def next_run(self) -> dict[str, str]:
         """The variables for it."""
         self._runs += 1
-        invitation = Invitation(
-            self._runs, os.getpid(), self._theirs.fileno(), self._searched, self._keeps_files
-        )
+        invitation = Invitation(self._runs, os.getpid(), self._theirs.fileno(), self._searched)
         return {hooks.VARIABLE: json.dumps(invitation)}
 
     def user_namespace(self) -> str | None:

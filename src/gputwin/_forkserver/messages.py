@@ -19,7 +19,6 @@ class Invitation(NamedTuple):
     launcher: int  # Its pid.
     socket: int
     searched: list[int]  # The arguments that differ between runs, counted from the end.
-    keeps_files: bool  # The program may really change some, as with --writable.
 
 
 class Resumption(NamedTuple):

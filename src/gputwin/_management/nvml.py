@@ -59,6 +59,10 @@ def patch() -> None:
         card = reading.card
         return card.memory_clock_mhz if kind == nvml.NVML_CLOCK_MEM else card.clock_mhz
 
+    def capability(reading: Reading) -> tuple[int, int]:
+        properties = NotedProperties(*reading.properties)
+        return properties.major, properties.minor
+
     def nvlink(reading: Reading, link: int) -> int:
         if link >= reading.card.nvlinks:
             raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
@@ -69,7 +73,7 @@ def patch() -> None:
         "MinorNumber": lambda reading: reading.slot,
         "Name": lambda reading: NotedProperties(*reading.properties).name,
         "UUID": lambda reading: reading.uuid,
-        "CudaComputeCapability": lambda reading: reading.card.capability,
+        "CudaComputeCapability": capability,
         "PciInfo": lambda r: nvml.nvmlPciInfo_t(
             bus=r.properties.pci_bus_id, busId=r.bus_id.encode()
         ),

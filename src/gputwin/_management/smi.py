@@ -128,6 +128,9 @@ def _answer(options: argparse.Namespace) -> Iterator[str]:
             raise SystemExit(6)
     if "memory." in options.query_gpu or "MEMORY" in options.display.upper():
         RUNTIME.record.note_card_read(Fact.MEMORY, "nvidia-smi", 0)
+    for field, fact in ("name", Fact.NAME), ("compute_cap", Fact.CAPABILITY):
+        if field in options.query_gpu:
+            RUNTIME.record.note_card_read(fact, "nvidia-smi", 0)
     if options.version:
         return _versions()
     if options.command:

@@ -10,10 +10,11 @@ import pytest
 
 from gputwin import _system
 from gputwin._checks import findings
+from gputwin._checks.ignores import ignores
 from gputwin._drivers.virtual.machine import Machine
 from gputwin._files.scratch import scratch_folder
 from gputwin._pytorch import activation
-from gputwin._runtime import record
+from gputwin._pytorch.environment import share_cores
 from gputwin._runtime.new_records import NewRecords
 from gputwin._runtime.runtime import RUNTIME
 from gputwin._units import format_size, parse_size
@@ -26,13 +27,13 @@ class Checks:
         config.add_cleanup((cleanup := contextlib.ExitStack()).close)
         try:
             _system.require_linux()
-            folder = os.environ[record.FOLDER_VARIABLE] = cleanup.enter_context(scratch_folder())
+            folder = os.environ[_system.FOLDER_VARIABLE] = cleanup.enter_context(scratch_folder())
             self._machine = Machine.from_environment(
                 options.gputwin_gpu, options.gputwin_gpus, options.gputwin_memory
             )
-            self._ignores = findings.ignores(options.gputwin_ignore, str(config.rootpath))
+            self._ignores = ignores(options.gputwin_ignore, str(config.rootpath))
             if "PYTEST_XDIST_WORKER" in os.environ:
-                activation.share_cores()
+                share_cores()
             activation.activate_lazily(self._machine)
         except (ValueError, _system.SetupError) as error:
             raise pytest.UsageError(f"gputwin: {error}") from None

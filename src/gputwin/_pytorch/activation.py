@@ -4,74 +4,21 @@ import functools
 import os
 import sys
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from gputwin import _disk
-from gputwin._files import renames
+from gputwin._files import renames, safetensors_drafts
 from gputwin._forkserver import hooks
 from gputwin._imports import when_imported
 from gputwin._pytorch import flash_attn_finder
-from gputwin._pytorch.options import MACHINE_VARIABLE, OPTIONS
+from gputwin._pytorch.environment import child_environment, share_cores
+from gputwin._pytorch.options import OPTIONS
 from gputwin._system import SetupError
 
 if TYPE_CHECKING:
     from gputwin._drivers.virtual.machine import Machine
 
 _NO_TRITON = "torch's CPU wheel has no Triton: pip install triton, which needs no GPU here"
-_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _installed = False
-
-
-def child_environment(machine: "Machine") -> dict[str, str]:
-    """The variables with which every Python process gets this machine's GPUs."""
-    defaults = {
-        MACHINE_VARIABLE: os.urandom(8).hex(),
-        "USE_HUB_KERNELS": "0",  # Transformers would download compiled CUDA kernels.
-    }
-    chosen = {name: os.environ.get(name) or value for name, value in defaults.items()}
-    paths = {"PYTHONPATH": _put_first(_STARTUP, "PYTHONPATH"), "PATH": _put_first(_tools(), "PATH")}
-    return machine.environment() | chosen | paths | {"GPUTWIN_ACTIVE": "1"}  # See gputwin.pth.
-
-
-def other_pythons(records: str) -> list[str]:
-    """Those without gputwin that imported torch, as `sitecustomize` has noted."""
-    if not os.path.exists(path := os.path.join(records, "other-pythons")):
-        return []
-    with open(path, errors="replace") as file:
-        return sorted(set(file.read().splitlines()))
-
-
-def _put_first(folder: str, variable: str) -> str:
-    others = [path for path in os.environ.get(variable, "").split(os.pathsep) if path != folder]
-    return os.pathsep.join(filter(None, [folder, *others]))
-
-
-def _tools() -> str:
-    """A folder with an `nvidia-smi` that runs in this Python."""
-    import contextlib
-    import shlex
-    import zlib
-
-    folder = os.path.join(
-        _disk.cache_folder(), f"tools-{zlib.crc32(os.fsencode(sys.executable)):08x}"
-    )
-    path = os.path.join(folder, "nvidia-smi")
-    command = f"{shlex.quote(sys.executable)} -m gputwin._management.smi"
-    if not os.access(path, os.X_OK):
-        with contextlib.suppress(OSError):  # The bridge, which needs the cache more, says why.
-            os.makedirs(folder, exist_ok=True)
-            _disk.write_atomically(path, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
-            os.chmod(path, 0o755)
-    return folder
-
-
-def share_cores() -> None:
-    """OpenMP's idle workers spin, which makes processes side by side ten times slower.
-
-    OpenMP reads this as torch is imported, so a process that has torch sets it for its children.
-    """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def _serve_nvml() -> None:
@@ -92,6 +39,16 @@ def _without_torch() -> str:
 def require_torch(purpose: str = "") -> None:
     if advice := _without_torch():
         raise SetupError(f"{purpose} needs PyTorch. {advice}" if purpose else advice)
+
+
+def import_torch() -> Any:
+    """Raises SetupError with what to do, where that fails."""
+    require_torch()
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise SetupError(f"torch is installed, but importing it fails: {error}") from error
+    return torch
 
 
 def activate(
@@ -126,6 +83,7 @@ def _watch_imports() -> None:
 def activate_on_import() -> None:
     """`gputwin.pth` and `sitecustomize` both call this, since Python may pass over either."""
     renames.patch()
+    safetensors_drafts.patch()
     if OPTIONS.dry:
         from gputwin._pytorch.dry_run import weights
 

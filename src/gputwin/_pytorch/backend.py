@@ -7,7 +7,8 @@ from torch import Tensor
 from gputwin._checks.regions import Region
 from gputwin._drivers.protocol import DriverError, Status
 from gputwin._forkserver.hooks import before_using_card
-from gputwin._pytorch.bridge import BRIDGE, caveat, translate_error
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat, translate_error
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import costs, failures
 from gputwin._pytorch.ops.attention import choice
@@ -163,8 +164,11 @@ class Backend:
         RUNTIME.driver.launch(device, BRIDGE.session().current_stream(device).handle, run)
         _capture(device).batch = None
 
-    def capture_random_draw(self, device: int) -> None:
-        _capture(device).on_random_draw()
+    def capture_random_draw(self, device: int, generator_state: int) -> None:
+        capture, refusal = _capture(device), BRIDGE.profile.graphs.unregistered_generator
+        if refusal and capture.generators and generator_state not in capture.generators:
+            raise RuntimeError(refusal)
+        capture.on_random_draw()
 
     def note_host_draw(self, name: str) -> None:
         note_other_numbers(name)

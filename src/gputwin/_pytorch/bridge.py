@@ -1,28 +1,20 @@
-"""The bridge's state in this process, and how its parts report errors and caveats."""
+"""The bridge's state in this process: its card, its profile, and its link to the runtime."""
 
 import atexit
-import functools
 import os
 from collections.abc import Callable
-from typing import NoReturn, ParamSpec, TypeVar
 
 import torch
 
-from gputwin._drivers.protocol import Driver, DriverError
+from gputwin._drivers.protocol import Driver
 from gputwin._drivers.virtual.machine import Card
 from gputwin._forkserver.hooks import before_using_card
 from gputwin._pytorch import holders
 from gputwin._pytorch.blas_workspaces import BlasWorkspaces
 from gputwin._pytorch.compat import Profile, Toolkit
 from gputwin._pytorch.native import bridge as native
-from gputwin._runtime.allocator.stacks import Stacks
-from gputwin._runtime.errors import OutOfMemoryError
 from gputwin._runtime.generators import state_address
-from gputwin._runtime.places import users_line
 from gputwin._runtime.runtime import RUNTIME, Session
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Bridge:
@@ -119,49 +111,3 @@ class Bridge:
 
 
 BRIDGE = Bridge()
-_STACKS = Stacks()
-
-
-def caveat(text: str, unit: str = "") -> None:
-    RUNTIME.record.caveat(text, unit)
-
-
-def users_place() -> str:
-    """The line of the program that is running, as a caveat names it."""
-    return users_line(_STACKS.current().frames())
-
-
-def translate_error(error: BaseException) -> BaseException:
-    """The runtime's error, as the type that PyTorch would raise."""
-    translated: BaseException
-    if isinstance(error, OutOfMemoryError):
-        for observer in BRIDGE.out_of_memory_observers if error._facts else ():
-            observer(*error._facts)
-        translated = torch.OutOfMemoryError(str(error))
-    elif isinstance(error, DriverError):
-        translated = torch.AcceleratorError(f"{error}{BRIDGE.profile.cuda_error_advice}")
-        translated.error_code = error.error_code  # type: ignore[attr-defined]
-    else:
-        return error
-    return translated
-
-
-def with_torch_errors(function: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(function)
-    def translating(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return function(*args, **kwargs)
-        except (OutOfMemoryError, DriverError) as error:
-            translated = [translate_error(error)]
-        # Raised out here, its traceback still shows the error that the program was handling, such
-        # as the one that spoiled a capture. No variable keeps it, since that would be a cycle.
-        raise translated.pop()
-
-    return translating
-
-
-def unsupported(feature: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(f"gputwin does not support {feature} on its virtual GPUs")
-
-    return refuse

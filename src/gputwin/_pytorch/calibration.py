@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gputwin._drivers.virtual.card_file import Facts
 from gputwin._drivers.virtual.card_table import CAPABILITIES
-from gputwin._pytorch.activation import require_torch
+from gputwin._pytorch.activation import import_torch
 from gputwin._pytorch.options import OPTIONS
 from gputwin._system import SetupError
-from gputwin._timing.calibration import Facts, Timings
+from gputwin._timing.calibration import Timings
 from gputwin._timing.kernels import HostCopy, Kernel, MemoryBound, Product, RowWise
 from gputwin._units import GIB, MIB, format_size
 
@@ -35,19 +36,9 @@ def is_virtual() -> bool:
     return bool(os.environ.get("GPUTWIN_ACTIVE"))
 
 
-@functools.cache
-def _torch() -> Any:
-    require_torch()
-    try:
-        import torch
-    except (ImportError, OSError) as error:
-        raise SetupError(f"torch is installed, but importing it fails: {error}") from error
-    return torch
-
-
 def describe_gpu() -> tuple[Facts, list[str]]:
     """The first visible GPU in a card file's keys, and remarks. Raises if it cannot be timed."""
-    torch = _torch()
+    torch = import_torch()
     if not torch.cuda.is_available() or torch.version.hip:
         raise SetupError(
             "calibrate measures a real NVIDIA GPU, and PyTorch finds none here. Run it on a "
@@ -92,7 +83,7 @@ def _has_predicted_clock() -> bool:
 
 
 def measure(announce: Callable[[str], object]) -> Timings:
-    torch = _torch()
+    torch = import_torch()
     torch.set_float32_matmul_precision("highest")
     try:
         kernels: list[tuple[Kernel, float]] = []
@@ -107,7 +98,7 @@ def measure(announce: Callable[[str], object]) -> Timings:
 
 
 def _cases() -> Iterator[tuple[Kernel, Sequence[Action], float]]:
-    torch = _torch()
+    torch = import_torch()
     for count in 256, 1 << 25, 1 << 26:
         x, y, out = (torch.randn(count, device="cuda") for _ in range(3))
         adding = functools.partial(torch.add, x, y, out=out)
@@ -127,7 +118,7 @@ def _cases() -> Iterator[tuple[Kernel, Sequence[Action], float]]:
 
 
 def _between_events(action: Action, count: int) -> float:
-    cuda = _torch().cuda
+    cuda = import_torch().cuda
     start, end = (cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     for _ in range(count):
@@ -139,7 +130,7 @@ def _between_events(action: Action, count: int) -> float:
 
 def _on_gpu(actions: Sequence[Action], seconds: float) -> float:
     """A graph runs them, so that the host has no part in the time. The median of three counts."""
-    cuda = _torch().cuda
+    cuda = import_torch().cuda
     stream, graph = _side_stream(), cuda.CUDAGraph()
     cuda.synchronize()
     with cuda.stream(stream):
@@ -155,11 +146,11 @@ def _on_gpu(actions: Sequence[Action], seconds: float) -> float:
 
 @functools.cache
 def _side_stream() -> Any:
-    return _torch().cuda.Stream()
+    return import_torch().cuda.Stream()
 
 
 def _upload() -> tuple[Kernel, float]:
-    torch, size = _torch(), 128 * MIB
+    torch, size = import_torch(), 128 * MIB
     source = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     copy = functools.partial(torch.empty_like(source, device="cuda").copy_, source, True)
     copy()
@@ -168,7 +159,7 @@ def _upload() -> tuple[Kernel, float]:
 
 def _on_host() -> tuple[list[Kernel], float]:
     """Layers so small that the GPU waits for the host, with autograd recording them."""
-    torch, width = _torch(), 8
+    torch, width = import_torch(), 8
     layers = torch.nn.Linear(width, width), torch.nn.LayerNorm(width), torch.nn.GELU()
     model, x = torch.nn.Sequential(*layers).cuda(), torch.randn(width, width, device="cuda")
     size = x.nbytes

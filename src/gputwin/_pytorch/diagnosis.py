@@ -5,11 +5,7 @@ from gputwin._system import SetupError
 
 
 def torch_build() -> str:
-    activation.require_torch()
-    try:
-        import torch
-    except (ImportError, OSError) as error:
-        raise SetupError(f"it is installed, but importing it fails: {error}") from error
+    torch = activation.import_torch()
     from gputwin._pytorch import compat
 
     profile = compat.profile()

@@ -1,10 +1,14 @@
 """Learning how the process ends, by whichever of Python's ways."""
 
 import atexit
+import opcode
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from types import FrameType
 from typing import Any
 
 from gputwin._pytorch.patcher import wrap
@@ -26,6 +30,7 @@ def _tell(failed: bool) -> None:
 
 def _watch() -> None:
     codes: list[object] = [0]  # Python does not tell `atexit` the exit code.
+    main_frames = [_outermost_frame()] * (threading.current_thread() is threading.main_thread())
 
     @wrap(sys, "exit")
     def exit_with(usual: Any, code: object = None) -> None:
@@ -49,4 +54,16 @@ def _watch() -> None:
     def exit_as_usual() -> None:
         # Python sets `last_value` as it prints a traceback, and pytest for expected failures too.
         raised = hasattr(sys, "last_value") and "_pytest" not in sys.modules
-        _tell(failed=bool(codes[0]) or raised)
+        went_on = bool(main_frames) and _has_returned(main_frames.pop())  # It caught SystemExit.
+        _tell(failed=(bool(codes[0]) and not went_on) or raised)
+
+
+def _outermost_frame() -> FrameType:
+    *_, (frame, _) = traceback.walk_stack(sys._getframe())
+    return frame
+
+
+def _has_returned(frame: FrameType) -> bool:
+    """Whether it is the main program's, and ended with no exception."""
+    is_main = frame.f_globals.get("__name__") in ("__main__", "runpy")
+    return is_main and opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")

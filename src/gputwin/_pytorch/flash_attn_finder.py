@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-VERSION = "2.8.3"
-SWITCH = "GPUTWIN_FLASH_ATTN"  # With 0, a package that is not installed stays missing.
+from gputwin._pytorch.flash_attn_stand_in import SWITCH, VERSION, stand_in_is_imported
+
 _HOME, _PACKAGE, _COMPILED = (
     "gputwin._pytorch.integrations.flash_attn",
     "flash_attn",
@@ -46,6 +46,8 @@ _FILES = {
 
 class _Finder:
     """An import finder, its loader, and a finder of distributions for `importlib.metadata`."""
+
+    is_stand_in = True
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -115,7 +117,3 @@ _FINDER = _Finder()
 def install() -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
-
-
-def stand_in_is_imported() -> bool:
-    return getattr(sys.modules.get(_PACKAGE), "__loader__", None) is _FINDER

@@ -26,7 +26,8 @@ def _connect(machine: Machine, profile: compat.Profile, entries: list[catalog.En
     # All of these import the compiled module, which only now exists.
     from gputwin._pytorch import attribution, dry_run, integrations, resuming, steps, torch_cuda
     from gputwin._pytorch.backend import Backend
-    from gputwin._pytorch.bridge import BRIDGE, caveat
+    from gputwin._pytorch.bridge import BRIDGE
+    from gputwin._pytorch.errors import caveat
     from gputwin._pytorch.native import bridge as native
     from gputwin._pytorch.ops.families import FAMILIES
     from gputwin._pytorch.ops.registration import Registration

@@ -8,7 +8,7 @@ _VARIABLES = (
     *("GPUTWIN_SETTLE_AFTER", "GPUTWIN_REPEATS_AFTER"),
 )
 MACHINE_VARIABLE = "GPUTWIN_MACHINE"  # Processes with the same value share their GPUs.
-# The second step is the first to run beside the optimizer's state, so neither repeats another.
+# Step 1 creates the optimizer's state, and step 2 is the first to run with it, so both must run.
 FIRST_STEPS = 2
 
 

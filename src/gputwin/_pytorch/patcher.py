@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
+from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.compat import MismatchError
+from gputwin._pytorch.errors import with_torch_errors
 from gputwin._system import SetupError
 
 
@@ -118,3 +119,9 @@ class Patcher:
         if callable(old) or isinstance(old, types.ModuleType):
             self._replaced[id(old)] = old, new
         setattr(owner, name, new)
+
+
+def native_module(name: str, **members: object) -> types.ModuleType:
+    module = types.ModuleType(f"torch._C.{name}")
+    vars(module).update(members)
+    return module

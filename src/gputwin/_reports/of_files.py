@@ -7,7 +7,7 @@ from gputwin._files.changes import Kind, is_folder
 from gputwin._reports.report import Discarded, Report
 
 if TYPE_CHECKING:
-    from gputwin._files.guard import Outcome
+    from gputwin._files.settling import Outcome
 
 _MOST_NAMED = 5  # For each kind of change. The report's `discarded` has them all.
 

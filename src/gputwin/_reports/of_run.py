@@ -3,20 +3,22 @@
 import collections
 import dataclasses
 import functools
-import linecache
 from collections.abc import Callable, Iterable
 
 from gputwin._analysis import step_time, stray_contexts, study
 from gputwin._analysis.advice import advise, revise
 from gputwin._analysis.explanation import Explainer, Line
+from gputwin._analysis.journal import journal_parts, read_journal, read_stacks
 from gputwin._analysis.playback import Playback
-from gputwin._analysis.trace import Trace, journal_parts, read_journal, read_stacks
-from gputwin._checks.findings import Ignore, Location
+from gputwin._analysis.trace import Trace
+from gputwin._checks.findings import Location, source_line
+from gputwin._checks.ignores import Ignore
 from gputwin._drivers.virtual import occupancy
 from gputwin._drivers.virtual.machine import Machine
 from gputwin._reports.report import Device, Evidence, Found, Process, Report, Usage, Wait
 from gputwin._runtime.labels import Labels, read_labels
-from gputwin._runtime.record import DevicePeaks, ProcessRecord, spell_caveat
+from gputwin._runtime.record import spell_caveat
+from gputwin._runtime.record_reader import DevicePeaks, ProcessRecord
 from gputwin._timing import rough
 from gputwin._timing.speeds import speeds_of
 from gputwin._timing.step import Step
@@ -174,4 +176,4 @@ def _quote_source(device: Device) -> None:
     places += [tensor.location for moment in moments if moment for tensor in moment.tensors]
     for place in places + [error.location for error in device.out_of_memory_errors]:
         if place.file:
-            place.code = linecache.getline(place.file, place.line).strip()[:200]
+            place.code = source_line(place.file, place.line)

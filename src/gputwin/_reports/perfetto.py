@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gputwin._runtime.record import ProcessRecord
+from gputwin import _disk
+from gputwin._runtime.record_reader import ProcessRecord
 from gputwin._runtime.tracing import Span
 
 
@@ -52,8 +53,4 @@ def _name(what: str, pid: int, tid: int, name: str) -> dict[str, Any]:
 
 
 def _spans(path: str) -> Iterator[Span]:
-    try:
-        with open(path) as lines:
-            yield from (Span(*json.loads(line)) for line in lines if line.endswith("\n"))
-    except FileNotFoundError:
-        return
+    return (Span(*fields) for fields in _disk.read_json_lines(path))

@@ -89,6 +89,9 @@ class Report:
         """The program itself, whatever was found in it."""
         return self.exit_code not in (0, FINDINGS_EXIT if self.errors() else 0)
 
+    def used_devices(self) -> list[Device]:
+        return [device for device in self.devices if device.peak_reserved or device.out_of_memory]
+
     def errors(self) -> int:
         return sum(found.finding.severity == "error" for found in self.findings)
 

@@ -37,7 +37,7 @@ def show(report: Report) -> None:
         console.print_table(out, _cards(report.fit))
         legend = "".join(f"  {note}\n" for note in wording.fit_notes(report.fit))
         out.print(legend, style="dim", soft_wrap=True)
-    used = [device for device in report.devices if device.peak_reserved or device.out_of_memory]
+    used = report.used_devices()
     if used:
         console.print_table(out, _devices(_rows(report, used), out.options.ascii_only))
         highest = max(used, key=lambda device: device.peak_allocated)

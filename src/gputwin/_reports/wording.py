@@ -164,7 +164,7 @@ def shares(moment: Moment) -> str:
 def tensor(block: Tensor) -> str:
     """As in `float32[4, 1000, 32000] from aten::mm`."""
     what = "a buffer" if block.shape is None else f"{block.dtype}{list(block.shape)}"
-    return printable(f"{what} from {block.operator}" if block.operator else what)
+    return printable(f"{what} from {block.operator}")
 
 
 def module_groups(moment: Moment) -> list[tuple[str, int]]:

@@ -40,6 +40,7 @@ class NotedProperties(DeviceProperties):
     __slots__ = ()
     total_memory = _noted("total_memory", Fact.MEMORY)
     name = _noted("name", Fact.NAME)
+    major = _noted("major", Fact.CAPABILITY)
     minor = _noted("minor", Fact.CAPABILITY)
 
     def __repr__(self) -> str:

@@ -12,6 +12,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gputwin import _disk
+
 
 class Activity(enum.IntEnum):
     """What the program was doing. `native/python/attribution.h` has the same numbers."""
@@ -97,19 +99,18 @@ class LabelFile:
 
 def read_labels(path: str) -> Labels:
     labels = Labels()
-    with contextlib.suppress(FileNotFoundError), open(path) as lines:
-        for table, entries in (json.loads(line) for line in lines if line.endswith("\n")):
-            for number, value in entries:
-                if table == "modules":
-                    labels.modules[number] = ModuleLabel(*value)
-                elif table == "blocks":
-                    # FSDP takes a shard out of its module while that runs, but it still belongs.
-                    if value[1] or number not in labels.blocks:
-                        labels.blocks[number] = BlockLabel(Role(value[0]), value[1])
-                elif table == "tensors":
-                    operator, shape, dtype = value
-                    shape = None if shape is None else tuple(shape)
-                    labels.tensors[number] = TensorLabel(operator, shape, dtype)
-                else:
-                    labels.tensors[number] = labels.tensors[number]._replace(operator=value)
+    for table, entries in _disk.read_json_lines(path):
+        for number, value in entries:
+            if table == "modules":
+                labels.modules[number] = ModuleLabel(*value)
+            elif table == "blocks":
+                # FSDP takes a shard out of its module while that runs, but it still belongs.
+                if value[1] or number not in labels.blocks:
+                    labels.blocks[number] = BlockLabel(Role(value[0]), value[1])
+            elif table == "tensors":
+                operator, shape, dtype = value
+                shape = None if shape is None else tuple(shape)
+                labels.tensors[number] = TensorLabel(operator, shape, dtype)
+            else:
+                labels.tensors[number] = labels.tensors[number]._replace(operator=value)
     return labels

@@ -66,7 +66,9 @@ class Leaks:
         visible = {*addresses, *self.reach(objects)}
         hidden = {s: [b for b in own if b.address not in visible] for s, own in blocks.items()}
         # One foreach operator makes many hidden blocks too, but all in a row.
-        hidden = {s: own for s, own in hidden.items() if min(len(own), s.returns) >= _ENOUGH}
+        hidden = {
+            s: own for s, own in hidden.items() if min(len(own), s.interleaved_rises) >= _ENOUGH
+        }
         # A deep model has as many hidden blocks, but uses each of its weights once.
         if hidden and self.count_reuse(objects) >= _ENOUGH:
             count = self._report("graphs", hidden)

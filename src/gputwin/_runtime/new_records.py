@@ -4,7 +4,7 @@ import collections
 import os
 
 from gputwin._checks.findings import Finding
-from gputwin._runtime.record import read_record
+from gputwin._runtime.record_reader import read_record
 
 
 class NewRecords:

@@ -10,7 +10,7 @@ WorkFields = tuple[str, str, int, list[RegionFields], list[RegionFields], int, i
 
 
 class Probe(Protocol):
-    """The PyTorch bridge is one: see `native/work/submit.h`. Streams are named by their keys."""
+    """The PyTorch bridge is one: see `native/runtime/submit.h`. Streams are named by their keys."""
 
     def take(self) -> list[WorkFields]:
         """The work and the frees since the last call, in order."""

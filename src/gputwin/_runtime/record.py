@@ -15,25 +15,25 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable
+from typing import Any, Final
 
 from gputwin import _disk
-from gputwin._checks.findings import Finding, Location, ignores
+from gputwin._checks.findings import Finding, Location
+from gputwin._checks.ignores import ignores
 from gputwin._runtime.allocator.journal import Journal, StackTable
-from gputwin._runtime.errors import out_of_memory_is_handled
+from gputwin._runtime.allocator.ledger import (
+    DEVICE_SLOTS,
+    OUT_OF_MEMORY,
+    DeviceLedger,
+)
 from gputwin._runtime.labels import LabelFile
-from gputwin._system import FOLDER_VARIABLE as FOLDER_VARIABLE
+from gputwin._system import FOLDER_VARIABLE
 from gputwin._units import format_size
 
 TRACE_VARIABLE: Final = "GPUTWIN_TRACE"
 TIME_VARIABLE: Final = "GPUTWIN_TIME"  # Its value is a `Prediction`, or empty.
 BYTES: Final = "byte"  # As the unit of a caveat, this makes its count a size.
-ALLOCATED: Final = 0
-REQUESTED: Final = 1
-RESERVED: Final = 2
-OUT_OF_MEMORY: Final = 3
-_DEVICE_SLOTS: Final = 4
 _SLOTS: Final = 16384
 
 
@@ -63,20 +63,6 @@ class GpuUse(enum.StrEnum):
     INTENDED = enum.auto()  # The user's code selected it, or opened memory that was sent from it.
 
 
-class DeviceLedger:
-    """A device's peaks over the whole life of the process."""
-
-    def __init__(self, slots: memoryview | None = None, journal: Journal | None = None) -> None:
-        self.slots = slots or memoryview(bytearray(8 * _DEVICE_SLOTS)).cast("q")
-        self.journal = journal
-
-    def note_reserved(self, size: int) -> None:
-        self.slots[RESERVED] = max(self.slots[RESERVED], size)
-
-    def note_out_of_memory(self) -> None:
-        self.slots[OUT_OF_MEMORY] += not out_of_memory_is_handled()
-
-
 class Record:
     """With no launcher to read it, a record stays in memory and prints its caveats at exit."""
 
@@ -98,11 +84,11 @@ class Record:
         else:
             atexit.register(self._print, os.getpid())
         self._slots = memoryview(memory).cast("q")
-        # A search follows the program's reading of its arguments, which this must not look like.
+        # `list.copy` keeps `fit --search` from taking this for the program's read of its arguments.
         self._declare(0, pid=os.getpid(), command=list.copy(sys.orig_argv))
 
     def device(self, index: int, uuid: str, settings: str) -> DeviceLedger:
-        slots = self._declare(_DEVICE_SLOTS, device=index, uuid=uuid, settings=settings)
+        slots = self._declare(DEVICE_SLOTS, device=index, uuid=uuid, settings=settings)
         journal = None
         if self._path is not None:
             with contextlib.suppress(OSError):  # The report then says that it cannot explain.
@@ -183,6 +169,10 @@ class Record:
         """Where the step goes whose time the launcher predicts."""
         return self._path and f"{self._path}.step"
 
+    def failure_path(self) -> str | None:
+        """A file of this name tells that the process has exited with a code other than 0."""
+        return self._path and f"{self._path}.failed"
+
     def take_findings(self) -> list[tuple[Finding, int]]:
         taken, self._findings = self._findings, {}
         return [(finding, count[0]) for finding, count in taken.values() if count[0]]
@@ -234,63 +224,3 @@ def spell_caveat(text: str, unit: str, count: int) -> str:
     if unit == BYTES:
         return f"{text}: {format_size(count)}"
     return f"{text}: {count} {unit}{'' if count == 1 else 's'}" if unit else text
-
-
-class DevicePeaks(NamedTuple):
-    uuid: str
-    settings: str
-    journal: str  # The start of its parts' names.
-    allocated: int
-    requested: int
-    reserved: int
-    failures: int
-
-
-class ProcessRecord(NamedTuple):
-    pid: int
-    command: list[str]
-    prefix: str  # Of its files' names.
-    devices: list[DevicePeaks]
-    caveats: list[tuple[str, str, int]]  # The text, the unit and the count.
-    findings: list[tuple[Finding, int]]
-    waits: list[tuple[Location, int]]
-    progress: dict[Progress, int]
-    card_reads: list[tuple[str, str, int]]  # What was asked about the card, the file and the line.
-    gpu_uses: dict[tuple[GpuUse, int], Location]  # The first of each kind, by the GPU's index.
-
-
-def read_records(folder: str) -> Iterator[ProcessRecord]:
-    """The records in a folder, oldest first."""
-    for name in sorted(os.listdir(folder)):
-        if name.endswith(".jsonl") and (record := read_record(os.path.join(folder, name[:-6]))):
-            yield record
-
-
-def read_record(prefix: str) -> ProcessRecord | None:
-    with open(f"{prefix}.jsonl") as text, open(f"{prefix}.slots", "rb") as numbers:
-        lines = [json.loads(line) for line in text if line.endswith("\n")]
-        slots = memoryview(numbers.read()).cast("q")
-    if not lines:
-        return None
-    record = ProcessRecord(lines[0]["pid"], lines[0]["command"], prefix, [], [], [], [], {}, [], {})
-    for line in lines:
-        counts = slots[line["slot"] : line["slot"] + _DEVICE_SLOTS]
-        if "device" in line:
-            journal = f"{prefix}.{line['device']}"
-            record.devices.append(DevicePeaks(line["uuid"], line["settings"], journal, *counts))
-        elif "caveat" in line:
-            record.caveats.append((line["caveat"], line["unit"], counts[0]))
-        elif "progress" in line and counts[0]:
-            record.progress[Progress(line["progress"])] = counts[0]
-        elif "card_read" in line:
-            record.card_reads.append(tuple(line["card_read"]))
-        elif "gpu_use" in line:
-            use, slot, place = line["gpu_use"]
-            record.gpu_uses[GpuUse(use), slot] = Location(*place)
-        elif "wait" in line:
-            record.waits.append((Location(*line["wait"]), counts[0]))
-        elif "finding" in line and counts[0]:
-            kind, message, fix, places = line["finding"]
-            locations = tuple(Location(*place) for place in places)
-            record.findings.append((Finding(kind, message, fix, locations), counts[0]))
-    return record

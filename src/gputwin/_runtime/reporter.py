@@ -1,10 +1,9 @@
 """Turning what the checks see into findings that name the user's lines."""
 
-import linecache
 import os
 from collections.abc import Callable
 
-from gputwin._checks.findings import Finding, Location
+from gputwin._checks.findings import Finding, Location, source_line
 from gputwin._checks.history import Access
 from gputwin._runtime.allocator.stacks import Stack, Stacks
 from gputwin._runtime.places import users_frame
@@ -27,9 +26,7 @@ class Reporter:
                 self._places.clear()
             file, line, _ = users_frame(stack.frames() if stack else []) or ("<unknown>", 0, "")
             file = file if file.startswith("<") else os.path.abspath(file)
-            self._places[stack] = Location(
-                file, line, "", linecache.getline(file, line).strip()[:200]
-            )
+            self._places[stack] = Location(file, line, "", source_line(file, line))
         return self._places[stack]._replace(role=role) if role else self._places[stack]
 
     def report(self, kind: str, message: str, fix: str, *places: Location) -> memoryview:

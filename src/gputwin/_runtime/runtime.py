@@ -12,6 +12,7 @@ from gputwin._drivers.protocol import DeviceProperties, Driver, DriverError, Sta
 from gputwin._forkserver import hooks
 from gputwin._runtime.allocator.behaviour import DEFAULT_BEHAVIOUR, Behaviour
 from gputwin._runtime.allocator.caching import CachingAllocator
+from gputwin._runtime.allocator.ledger import DeviceLedger
 from gputwin._runtime.allocator.settings import Settings
 from gputwin._runtime.errors import DeferredCudaCallError
 from gputwin._runtime.generators import Generator
@@ -20,7 +21,7 @@ from gputwin._runtime.leaks import Leaks
 from gputwin._runtime.monitor import Monitor
 from gputwin._runtime.places import direct_caller, users_frames
 from gputwin._runtime.profiler import Profiler
-from gputwin._runtime.record import TIME_VARIABLE, DeviceLedger, GpuUse, Prediction, Record
+from gputwin._runtime.record import TIME_VARIABLE, GpuUse, Prediction, Record
 from gputwin._runtime.reporter import Reporter
 from gputwin._runtime.selection import Selection, ThreadSelection
 from gputwin._runtime.sharing import Sharing
@@ -114,6 +115,10 @@ class Session:
                 f"Device index value {device} is out of index range [0, {self.device_count})"
             )
         return self.streams.get(device, id)
+
+    def external_stream(self, device: int, handle: int) -> Stream:
+        """The handle may be that of one of the runtime's own streams."""
+        return self.streams.with_handle(self.stream(device, 0).device, handle)
 
     def current_stream(self, device: int) -> Stream:
         valid = self.stream(device, 0).device

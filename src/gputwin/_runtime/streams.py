@@ -36,6 +36,7 @@ class Capture:
         self.recording = Recording()
         self.kept: dict[object, object] = {}  # What must live as long as the graph.
         self.before_replay: list[Callable[[], object]] = []
+        self.generators: dict[int, object] = {}  # Those registered with PyTorch's graph, by state.
         self.on_random_draw: Callable[[], None] = lambda: None  # For each random kernel to call.
         self.batch: Callable[[], object] | None = None  # The last kernel, if it can take more.
 

@@ -1,4 +1,4 @@
-"""Copies of pinned memory that the host has not seen end, and so must keep its hands off."""
+"""Asynchronous copies of pinned memory that the host has not yet synchronized with."""
 
 import contextlib
 import ctypes
@@ -106,7 +106,7 @@ class Transit:
 
     def _verify(self, copy: _Copy) -> None:
         if copy.digest is not None and copy.digest != _digest(copy.access.region):
-            role = "opened to the host" if copy.exposed else "found changed"
+            role = "viewed on the host" if copy.exposed else "found changed"
             place = self._reporter.place(copy.exposed or self._here(), role)
             self._reporter.unsynced(copy.access, "changed", place)
 

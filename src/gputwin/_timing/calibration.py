@@ -1,7 +1,6 @@
-"""From what `gputwin calibrate` has timed on a GPU to the text of its card file."""
+"""From what `gputwin calibrate` has timed on a GPU to the numbers of its card file."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gputwin._drivers.virtual.card_file import FITTED
@@ -12,8 +11,6 @@ from gputwin._timing.fitting import Measurement, Unknown
 from gputwin._timing.host import host_seconds
 from gputwin._timing.kernels import Kernel
 from gputwin._timing.speeds import speeds_of
-
-Facts = Mapping[str, str | int | float | bool]  # A card file's keys.
 
 _NUMBERS = "latency_us", "memory", "operands", "ramp_us", "float32", "burst", "feed", "waves"
 _OF_TENSOR_CORES = "tensor", "store", "few_rows", "overlap", "small_tiles"
@@ -44,10 +41,3 @@ def calibrate(card: Card, timings: Timings) -> Calibration:
     speeds = start._replace(fitted=start.fitted._replace(**numbers))
     errors = [abs(one.predicted(speeds) / one.seconds - 1) for one in measurements]
     return Calibration(numbers, sum(errors) / len(errors))
-
-
-def spell(facts: Facts, numbers: Mapping[str, float], comments: Sequence[str] = ()) -> str:
-    lines = [f"# {comment}" for comment in comments]
-    lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in facts.items()]
-    lines += ["", "[fitted]", *(f"{key} = {value}" for key, value in numbers.items())]
-    return "\n".join(lines) + "\n"

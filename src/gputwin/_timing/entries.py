@@ -4,7 +4,7 @@ from typing import Final
 
 # An entry is four integers: one of these, a stream's key, a value, and the number of a stack.
 ENTRY: Final = 4
-LAUNCH: Final = 0  # The value is the number of a call. `native/work/launch_log.h` writes these.
+LAUNCH: Final = 0  # The value is the number of a call. `native/runtime/launch_log.h` writes these.
 RECORD: Final = 1  # The number of an event.
 WAIT: Final = 2  # The stream waits for that event.
 SYNCHRONIZE_STREAM: Final = 3

@@ -8,6 +8,8 @@ import dataclasses
 import typing
 from typing import Any
 
+from gputwin._units import ceil_div
+
 _ITEM_SIZES = {
     "float64": 8,
     "float32": 4,
@@ -74,7 +76,7 @@ class MultiTensor:
     def launches(self) -> int:
         """A launch's table holds 320 chunks, and fewer tensors the more lists there are."""
         most_tensors = (110, 64, 48, 36, 30)[min(self.lists, 5) - 1]
-        return max(-(-self.tensors // most_tensors), -(-self.chunks // 320))
+        return max(ceil_div(self.tensors, most_tensors), ceil_div(self.chunks, 320))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

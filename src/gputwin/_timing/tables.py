@@ -3,13 +3,13 @@
 import functools
 import os
 
+from gputwin import _disk
+
 FOLDER = os.path.dirname(__file__)
 
 
 def read(name: str) -> list[dict[str, str]]:
-    with open(os.path.join(FOLDER, name), encoding="utf-8") as table:
-        columns, *lines = (line.rstrip("\n").split("\t") for line in table)
-    return [dict(zip(columns, line, strict=True)) for line in lines]
+    return _disk.read_tsv(os.path.join(FOLDER, name))
 
 
 @functools.cache

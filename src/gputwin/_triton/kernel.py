@@ -126,10 +126,11 @@ class _Runtime(NamedTuple):
 @functools.cache
 def _runtime() -> _Runtime:
     # The headers are part of the text, so that the cache notices when they change.
-    headers = [(_SOURCES / name).read_text() for name in ("numbers.h", "runtime.h", "runtime.c")]
-    prelude = f"// {_compiler.digest(*headers, _compiler.processor())}\n"
+    names = "numbers.h", "runtime.h", "runtime.c", "libdevice.c"
+    texts = [(_SOURCES / name).read_text() for name in names]
+    prelude = f"// {_compiler.digest(*texts, _compiler.processor())}\n"
     flags = *_FLAGS, "-O3", "-ffp-contract=fast", "-Wall", "-Wextra", "-lm"
-    path = _compiler.shared_library(_FOLDER, prelude + headers[-1], flags, _PURPOSE)
+    path = _compiler.shared_library(_FOLDER, prelude + "".join(texts[2:]), flags, _PURPOSE)
     vectorised = [name for name in _VECTOR_FUNCTIONS if _has_vector_form(name)]
     prelude += f'{_compiler.KEEP_SELECTS}#include "runtime.h"\n' + "".join(
         f'__attribute__((simd("notinbranch"))) float {name}(float);\n' for name in vectorised

@@ -63,7 +63,7 @@ _SAME_IN_C = frozenset(
         "yn",
     ]
 )
-# These serve both widths. `runtime.c` has the functions that C lacks.
+# These serve both widths. `libdevice.c` has the functions that C lacks.
 _FOR_FLOATS = {
     "rsqrt": "1 / sqrt{f}({0})",
     "rcbrt": "1 / cbrt{f}({0})",

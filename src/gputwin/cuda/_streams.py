@@ -111,7 +111,7 @@ def stream_from(stream: Any, device: int) -> streams.Stream:
         stream = (protocol() if callable(protocol) else protocol)[1]
     if not isinstance(stream, int) or stream < 0 or (stream % 2 and stream != streams.LEGACY):
         raise TypeError(f"{stream!r} is neither a stream nor the handle of one")
-    return RUNTIME.session().stream(device, stream)
+    return RUNTIME.session().external_stream(device, stream)
 
 
 class Event:

@@ -16,7 +16,7 @@ def advise(playback: Playback, least: float) -> Iterator[Advice]:
     if parse_settings(playback.trace.settings).expandable:
         return
     row = playback.failures[-1]
-    reserved, request = playback.reserved[row], playback.trace.rows[row][2]
+    reserved, (_, _, request, *_) = playback.reserved[row], playback.trace.rows[row]
     needed = least_reserved(playback, _SETTING, row)
     is_enough = needed + request <= playback.room_at(row)
     if needed < reserved and (is_enough or reserved - needed >= least):

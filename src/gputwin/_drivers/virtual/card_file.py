@@ -1,10 +1,11 @@
 """A card that a TOML file describes. `gputwin calibrate` writes one, and so can a person."""
 
+import json
 import math
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gputwin._drivers.virtual import peaks
@@ -227,3 +228,13 @@ def _check_together(card: Card, speeds: Mapping[str, float]) -> None:
                 "multiprocessors reach at that clock. A data sheet's figure with sparsity is twice "
                 "the dense one"
             )
+
+
+Facts = Mapping[str, str | int | float | bool]  # A card file's keys.
+
+
+def spell(facts: Facts, numbers: Mapping[str, float], comments: Sequence[str] = ()) -> str:
+    lines = [f"# {comment}" for comment in comments]
+    lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in facts.items()]
+    lines += ["", "[fitted]", *(f"{key} = {value}" for key, value in numbers.items())]
+    return "\n".join(lines) + "\n"

@@ -4,6 +4,7 @@ import functools
 import os
 from typing import NamedTuple
 
+from gputwin import _disk
 from gputwin._units import MIB
 
 
@@ -61,9 +62,7 @@ class Card(NamedTuple):
 
 @functools.cache
 def rows() -> list[dict[str, str]]:
-    with open(os.path.join(os.path.dirname(__file__), "cards.tsv"), encoding="utf-8") as table:
-        columns, *lines = (line.rstrip("\n").split("\t") for line in table)
-    return [dict(zip(columns, line, strict=True)) for line in lines]
+    return _disk.read_tsv(os.path.join(os.path.dirname(__file__), "cards.tsv"))
 
 
 @functools.cache

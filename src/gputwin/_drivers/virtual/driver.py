@@ -11,7 +11,8 @@ from gputwin._drivers.protocol import CaptureMode, DeviceProperties, DriverError
 from gputwin._drivers.virtual import occupancy, sharing
 from gputwin._drivers.virtual.capture import Captures, Marker, Node
 from gputwin._drivers.virtual.machine import Machine
-from gputwin._drivers.virtual.memory import DeviceMemory, PinnedMemory
+from gputwin._drivers.virtual.memory import DeviceMemory
+from gputwin._drivers.virtual.pinned import PinnedMemory
 from gputwin._drivers.virtual.timeline import Timeline, Work, is_done
 
 _NO_BLAS = "cuBLAS cannot run on a virtual GPU"

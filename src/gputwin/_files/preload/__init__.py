@@ -5,15 +5,14 @@ that go around libc.
 """
 
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from gputwin import _compiler
 from gputwin._files import landlock
-from gputwin._files.changes import Change, Kind, compare, is_folder, list_folder
+from gputwin._files.changes import Change, Kind, compare, duplicate, is_folder, list_folder
 from gputwin._files.mounts import is_within
-from gputwin._files.renames import PRELOAD_LIBRARY
+from gputwin._files.safetensors_drafts import PRELOAD_LIBRARY
 from gputwin._system import SetupError
 
 _SOURCES = Path(__file__).parent
@@ -81,17 +80,10 @@ class Preload:
                     yield from (c._replace(copy="", moved_from=source) for c in compare(copy, path))
                     continue
                 os.unlink(copy)
-                _duplicate(target, copy)
+                duplicate(target, copy)
             yield from compare(copy, path)
             if is_folder(copy):
                 yield from self._within(copy, path, removed)
-
-
-def _duplicate(source: str, target: str) -> None:
-    if is_folder(source):
-        shutil.copytree(source, target, symlinks=True)
-    else:
-        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _compiled() -> str:

@@ -2,7 +2,7 @@
 
 import os
 
-from gputwin._runtime.record import FOLDER_VARIABLE
+from gputwin._system import FOLDER_VARIABLE
 
 
 def apply() -> None:

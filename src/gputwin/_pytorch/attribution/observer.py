@@ -18,12 +18,14 @@ from torch.optim import Optimizer
 from gputwin._pytorch.attribution import instances
 from gputwin._pytorch.attribution.census import Census
 from gputwin._pytorch.attribution.modules import CALL_CODE, Modules
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.ops.rules.dtypes import dtype_name
 from gputwin._pytorch.patcher import lookup
 from gputwin._pytorch.steps import after_each_step
+from gputwin._runtime.allocator.ledger import ALLOCATED
 from gputwin._runtime.labels import Activity, BlockLabel, Role, TensorLabel
-from gputwin._runtime.record import ALLOCATED
 from gputwin._runtime.runtime import RUNTIME
 
 _CENSUSES_AFTER_A_RISE = 5  # Enough for the rest of that step, and the next one's forward pass.
@@ -70,7 +72,7 @@ class Observer:
         self, name: str | None, shape: list[int] | None, dtype: torch.dtype | None
     ) -> int:
         number = self._tensors = self._tensors + 1
-        kind = str(dtype).removeprefix("torch.") if dtype else None
+        kind = dtype_name(dtype) if dtype else None
         sizes = None if shape is None else tuple(shape)
         RUNTIME.record.labels.add_tensor(number, TensorLabel(name or "aten::empty", sizes, kind))
         return number

@@ -69,6 +69,7 @@ class Kernels(NamedTuple):
     normal_checks_std_on_host: bool  # `torch.normal` then waits for the stream.
     floor_division_by_zero_is_zero: bool  # For integers. Otherwise it is what the hardware gives.
     group_norm_keeps_channels_last: bool
+    embedding_bag_sorts_all_bits: bool  # Otherwise only those that an index can have.
     multinomial_noise_is_float32: bool  # For half-precision weights.
     exponential_has_fine_tails: bool  # It is -log(1 - u), where it was -log(u), but for float64.
 
@@ -93,6 +94,7 @@ class Graphs(NamedTuple):
     end_without_capture: str | None  # With None, the call reaches CUDA, which refuses it.
     replay_without_capture: str
     second_capture_advice: str
+    unregistered_generator: str | None  # With None, its first use in a capture registers it.
 
 
 @dataclasses.dataclass(frozen=True)

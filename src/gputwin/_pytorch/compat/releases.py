@@ -132,6 +132,7 @@ TORCH_2_10 = Profile(
         normal_checks_std_on_host=True,
         floor_division_by_zero_is_zero=False,
         group_norm_keeps_channels_last=False,
+        embedding_bag_sorts_all_bits=True,
         multinomial_noise_is_float32=False,
         exponential_has_fine_tails=False,
     ),
@@ -150,6 +151,9 @@ TORCH_2_10 = Profile(
         end_without_capture=None,
         replay_without_capture="Called CUDAGraph::replay without a preceding successful capture.",
         second_capture_advice="create a new instance",
+        unregistered_generator=(
+            "Attempt to increase offset for a CUDA generator not in capture mode."
+        ),
     ),
     cuda_error_advice=(
         "CUDA kernel errors might be asynchronously reported at some other API call, so the "
@@ -180,7 +184,11 @@ TORCH_2_12 = _release(
     12,
     TORCH_2_11,
     graphs=TORCH_2_11.graphs._replace(
-        end_without_capture="capture_end() called before capture_begin()."
+        end_without_capture="capture_end() called before capture_begin().",
+        unregistered_generator=(
+            "RNG op during graph capture but generator is not registered with the capturing graph. "
+            "Call graph.register_generator_state() before capture_begin()."
+        ),
     ),
     toolkit=Toolkit((13, 0), (9, 20, 0), (2, 29, 7), _FROM_TURING),
     allocator=TORCH_2_11.allocator._replace(
@@ -199,6 +207,7 @@ TORCH_2_12 = _release(
 TORCH_2_13 = _release(
     13,
     TORCH_2_12,
+    kernels=TORCH_2_12.kernels._replace(embedding_bag_sorts_all_bits=False),
     allocator=TORCH_2_12.allocator._replace(
         tie_break=TieBreak.OLDER_SEGMENT,
         graph_rng_state=GraphRngState.BEFORE_BEGIN,
@@ -236,6 +245,7 @@ TORCH_2_14 = _release(
     limits=TORCH_2_13.limits._replace(bilinear_upsampling=False),
     graphs=TORCH_2_13.graphs._replace(
         replay_without_capture="capture_end() must have been called before calling instantiate",
+        unregistered_generator=None,
     ),
     cuda_error_advice="",
 )

@@ -7,11 +7,11 @@ def apply() -> None:
     if not (OPTIONS.dry or OPTIONS.steps):
         return
     # Other runs are spared these imports.
-    from gputwin._pytorch.bridge import caveat
     from gputwin._pytorch.dry_run import crashes, downloads, one_rank, saving
     from gputwin._pytorch.dry_run.observer import Observer
     from gputwin._pytorch.dry_run.settling import Settling
     from gputwin._pytorch.dry_run.stopping import Program
+    from gputwin._pytorch.errors import caveat
 
     program = Program()
     if OPTIONS.steps:

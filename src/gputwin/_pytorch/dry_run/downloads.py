@@ -7,7 +7,7 @@ import torch
 
 from gputwin._files.caches import note_download
 from gputwin._pytorch.patcher import wrap
-from gputwin._runtime.record import FOLDER_VARIABLE
+from gputwin._system import FOLDER_VARIABLE
 
 
 def record() -> None:

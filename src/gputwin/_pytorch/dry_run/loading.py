@@ -23,7 +23,7 @@ from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.unobserved import unobserved
 from gputwin._units import MIB
 
-# Until so many bytes of files are open, they may as well be data, and are loaded as usual.
+# Files up to this total may be data sets and not weights, so they load as usual.
 _ORDINARY_BYTES = 512 * MIB
 _LARGEST_READ = 1 << 16  # Elements of a weight in any further file.
 _MAP_NORESERVE = 0x4000  # The mmap module has it from Python 3.13 on.

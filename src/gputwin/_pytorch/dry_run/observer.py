@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.dry_run import loops
 from gputwin._pytorch.dry_run.stopping import Program
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import wrap
 from gputwin._runtime.allocator.stacks import Stack
@@ -24,7 +24,7 @@ _MOST_INVERSIONS = 50  # At one place. If that has not ended the loop, nothing w
 
 @dataclasses.dataclass
 class _Reads:
-    """Of skipped values at one stack. The first two count from when it was last looked at."""
+    """One call stack's reads of skipped values. A check for an endless loop resets the counts."""
 
     count: int
     launches_before: int
@@ -39,7 +39,7 @@ class Observer:
         self._reads: dict[Stack, _Reads] = {}
         self._named: dict[str, set[str]] = {}  # The lines that each kind of caveat has named.
         self._has_skipped_cpu_data = False
-        self._spread: tuple[str, int] | None = None  # The last one's line, and its choices.
+        self._spread: tuple[str, int] | None = None  # The last made-up routing: line and experts.
         self.note_launches = program.note_launches
 
     def connect(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.patcher import override, wrap
 
 

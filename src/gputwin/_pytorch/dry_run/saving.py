@@ -16,8 +16,8 @@ import torch
 
 from gputwin._files.stubs import OMITTED
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.dry_run.stopping import Program
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import wrap
 from gputwin._pytorch.unobserved import bytes_of

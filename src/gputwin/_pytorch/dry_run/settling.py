@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from gputwin._forkserver import hooks
+from gputwin._pytorch.dry_run.ranks import Ranks, let_peers_catch_up
 from gputwin._pytorch.dry_run.repeats import Repeats
 from gputwin._pytorch.dry_run.stopping import Program
 from gputwin._pytorch.options import FIRST_STEPS, OPTIONS, Options
 from gputwin._pytorch.patcher import wrap
-from gputwin._runtime.record import ALLOCATED, RESERVED
+from gputwin._runtime.allocator.ledger import ALLOCATED, RESERVED
 from gputwin._runtime.runtime import RUNTIME
 
 _LEAST_STEPS = FIRST_STEPS + 1  # One more shows that the peak is steady.
@@ -33,7 +34,7 @@ _LOOK_AHEAD = _Work(steps=1000, launches=100_000, seconds=10)
 class Settling:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._ranks = _Ranks(alone=bool(OPTIONS.world_size))
+        self._ranks = Ranks(alone=bool(OPTIONS.world_size))
         self._repeats = Repeats()
         self._read_options()
         hooks.savers.append(lambda: self._read_options)
@@ -68,13 +69,17 @@ class Settling:
         settled = quiet and self._since(self._last_rise) >= 1 and not self._unused_optimizers()
         overrun = self._since(self._first_step) / _PATIENCE
         if settled or overrun >= 1 or self._repeats.is_enough or self._ranks.has_voted:
-            _let_peers_catch_up()
+            let_peers_catch_up(_LOOK_AHEAD.seconds)
             last = self._ranks.agree_on_last_step(steps)
             if overrun >= 2 or (last is not None and steps >= last):
                 if self._repeats.is_enough:
                     self._program.stop_quietly()
                 else:
-                    self._stop("once its peak had settled" if settled else "at the limit of fit")
+                    self._stop(
+                        "once its peak had settled"
+                        if settled
+                        else "since it had run for as long as fit allows"
+                    )
 
     def _between_steps(self) -> None:
         """For a program with no optimizer, or one that has gone on to something else."""
@@ -90,7 +95,8 @@ class Settling:
 
     def _stop(self, why: str) -> None:
         unseen = [
-            f"The optimizer made at {line} had not got going, so the figure lacks its memory"
+            f"The optimizer made at {line} had made fewer than two steps, so the figure lacks "
+            "its memory"
             for line in sorted(set(self._unused_optimizers()))
         ]
         if self._step_of_last_byte > max(_LEAST_STEPS, 0.9 * self._program.steps):
@@ -120,40 +126,3 @@ class Settling:
         """The work done, as a multiple of the look-ahead."""
         measures = zip(self._now(), start, _LOOK_AHEAD, strict=True)
         return max((now - then) / unit for now, then, unit in measures)
-
-
-def _let_peers_catch_up() -> None:
-    """A rank that never reads its collectives' results can be many steps ahead of the others."""
-    if RUNTIME.initialized:
-        session, limit = RUNTIME.session(), time.monotonic() + _LOOK_AHEAD.seconds
-        clock = session.monitor.mark(session.current_stream(session.current_device()).key)
-        while not session.streams.backlog.has_ended(clock) and time.monotonic() < limit:
-            pass  # Each call waits a little.
-
-
-class _Ranks:
-    """The ranks of a job must stop at one step, or those that go on would wait for the others."""
-
-    _VOTES, _LAST_STEP = "gputwin/settled", "gputwin/last_step"
-
-    def __init__(self, alone: bool) -> None:
-        self._alone = alone
-        self.has_voted = False
-        self._last_step: int | None = None
-
-    def agree_on_last_step(self, steps: int) -> int | None:
-        """Tell the others that this rank could stop now. None until all of them have said so."""
-        dist = torch.distributed
-        if self._alone or not (dist.is_available() and dist.is_initialized()):
-            return steps
-        if self._last_step is None:
-            store = dist.distributed_c10d._get_default_store()
-            try:
-                if not self.has_voted and store.add(self._VOTES, 1) == dist.get_world_size():
-                    store.set(self._LAST_STEP, str(steps + 2))  # Another may be a step ahead.
-                self.has_voted = True
-                if store.check([self._LAST_STEP]):
-                    self._last_step = int(store.get(self._LAST_STEP))
-            except dist.DistError:  # The store has gone with rank 0.
-                self._last_step = steps
-        return self._last_step

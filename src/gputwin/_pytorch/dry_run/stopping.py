@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.steps import after_each_step
 from gputwin._runtime.allocator.stacks import Stack, Stacks
 from gputwin._runtime.places import users_line

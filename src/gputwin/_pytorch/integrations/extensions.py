@@ -6,8 +6,8 @@ So a library with device code in it may load, but may not be given the virtual G
 import ctypes
 import functools
 import importlib.machinery
+import importlib.util
 import os
-import re
 import struct
 import types
 from collections.abc import Callable
@@ -18,12 +18,18 @@ import torch
 from gputwin._pytorch.ops.registration import Registration
 from gputwin._runtime.runtime import RUNTIME
 
-_TORCH_OR_NVIDIA = re.compile(r"/(torch|nvidia)/")
+
+@functools.cache
+def _own_folders() -> tuple[str, ...]:
+    """Those of torch and of NVIDIA's wheels, whose libraries the bridge stands in for."""
+    nvidia = importlib.util.find_spec("nvidia")
+    folders = *torch.__path__, *((nvidia and nvidia.submodule_search_locations) or ())
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
 
 
 def has_device_code(path: object) -> bool:
     """Whether an ELF file has the section in which nvcc puts its kernels."""
-    if not isinstance(path, str | os.PathLike) or _TORCH_OR_NVIDIA.search(os.fspath(path)):
+    if not isinstance(path, str | os.PathLike) or os.path.realpath(path).startswith(_own_folders()):
         return False
     try:
         with open(path, "rb") as file:

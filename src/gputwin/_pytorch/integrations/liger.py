@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import caveat, unsupported
+from gputwin._pytorch.errors import caveat, unsupported
 from gputwin._pytorch.patcher import lookup, wrap
 
 _DISPATCH = "liger_kernel.backends.dispatch"

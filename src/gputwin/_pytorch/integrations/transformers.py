@@ -4,7 +4,7 @@ import importlib.util
 import os
 
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 
 
 def apply() -> None:

@@ -5,12 +5,13 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "dispatch/pointwise.h"
-#include "dispatch/primitives.h"
+#include "kernels/pointwise.h"
+#include "kernels/primitives.h"
 #include "dispatch/stubs.h"
 #include "dispatch/tf32.h"
 #include "distributed/collectives.h"
-#include "dry_run/cpu_operator.h"
+#include "kernels/cpu_operator.h"
+#include "dry_run/exit_code.h"
 #include "runtime/hooks.h"
 #include "runtime/legacy_types.h"
 #include "work/host_watch.h"
@@ -189,6 +190,9 @@ void register_operators(std::vector<Spec> specs) {
   module.def("current_target", [] { return targets.current(); });
   module.def("invalidate_targets", [] { targets.invalidate(); });
   module.def("default_generator", &default_generator);
+  module.def("generator_state", [](const at::Generator& generator) {
+    return reinterpret_cast<uintptr_t>(at::check_generator<Generator>(generator)->state().get());
+  });
   module.def("host_generator", &host_generator);
   module.def("random_state", [] {
     RandomState state = Draw::current_state();
@@ -286,6 +290,7 @@ void register_operators(std::vector<Spec> specs) {
   module.def("make_dry", [] { process.dry = true; });
   module.def("observe_dry_run",
              [](py::object observer) { dry_run_observer = DryRunObserver(observer.release()); });
+  module.def("create_if_exit_fails", &create_if_exit_fails);
   module.def("mark_skipped",
              [](const at::Tensor& tensor) { skipped.mark(tensor, Value::Skipped); });
   module.def("fill_stand_ins", [](const at::Tensor& tensor) { skipped.fill_stand_ins(tensor); });

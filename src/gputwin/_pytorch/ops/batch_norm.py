@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gputwin._pytorch.layouts import all_but_channels
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import limits
 from gputwin._pytorch.ops.normalization import call_widened, typed_like, widened
@@ -130,13 +131,9 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.dim() - 2))
 
 
-def _other_dims(x: Tensor) -> list[int]:
-    return [0, *range(2, x.dim())]
-
-
 @family.kernel("batch_norm_stats")
 def _stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(widened(input), _other_dims(input), correction=0)
+    variance, mean = torch.var_mean(widened(input), all_but_channels(input), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
@@ -183,8 +180,8 @@ def _backward_reduce(
     weight_g: bool,
     bias_g: bool,
 ) -> list[Tensor | None]:
-    sum_dy = widened(grad_out).sum(_other_dims(input))
-    sum_dy_xmu = (grad_out * (input - _per_channel(mean, input))).sum(_other_dims(input))
+    sum_dy = widened(grad_out).sum(all_but_channels(input))
+    sum_dy_xmu = (grad_out * (input - _per_channel(mean, input))).sum(all_but_channels(input))
     dtype = sum_dy.dtype if weight is None else weight.dtype
     return [
         sum_dy if input_g else None,

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.ops.rules import Target, passes
 from gputwin._pytorch.ops.rules.binding import Arguments, Schema
 from gputwin._timing.kernels import HostCopy, Kernel, MemoryBound, PeerCopy

@@ -2,18 +2,12 @@
 
 import functools
 
-import torch
-
 from gputwin._cudnn import client
 from gputwin._cudnn.process import UnavailableError
 from gputwin._drivers.virtual.machine import Card
-from gputwin._pytorch.bridge import caveat
 from gputwin._pytorch.compat import Toolkit
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.ops.rules import Target
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def library(target: Target) -> client.Cudnn:

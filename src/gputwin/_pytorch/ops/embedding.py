@@ -80,7 +80,8 @@ def _add_sorted_rows(
     """Sorting the indices, and then `embedding_backward_cuda_kernel`."""
     count, size, target = indices.numel(), indices.itemsize, scratch.target
     scratch.alloc_all(count * size, count * size)
-    bits = (num_weights - 1).bit_length()
+    all_bits = bags and target.profile.kernels.embedding_bag_sorts_all_bits
+    bits = 8 * size if all_bits else (num_weights - 1).bit_length()
     scratch.transient(count * size, cub.radix_sort(target, count, size, size, bits))
     if scale_grad_by_freq:
         scratch.alloc(count * size)

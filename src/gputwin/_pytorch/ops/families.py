@@ -6,13 +6,16 @@ from gputwin._pytorch.ops import (
     division,
     duplicate_writes,
     embedding,
+    fft,
     foreach,
+    grid_sampling,
     histograms,
     indexing,
     linalg,
     losses,
     matmul,
     normalization,
+    padding,
     pointwise,
     pooling,
     quantized_matmul,
@@ -20,7 +23,6 @@ from gputwin._pytorch.ops import (
     recurrent_cells,
     recurrent_spaces,
     reductions,
-    resampling,
     routing,
     scans,
     softmax,
@@ -29,6 +31,7 @@ from gputwin._pytorch.ops import (
     tensors,
     ties,
     unique,
+    upsampling,
 )
 from gputwin._pytorch.ops.attention import choice, cudnn, efficient, flash, multi_head
 from gputwin._pytorch.ops.attention import costs as attention_costs
@@ -42,7 +45,8 @@ FAMILIES = tuple(
     for module in (
         *(batch_norm, collectives, embedding, indexing, linalg, losses, matmul),
         *(division, duplicate_writes, histograms, scans, ties),
-        *(normalization, pointwise, pooling, recurrent, reductions, resampling, routing),
+        *(normalization, pointwise, pooling, recurrent, reductions, routing),
+        *(fft, grid_sampling, padding, upsampling),
         *(bernoulli, distributions, dropout, integers, multinomial),
         *(softmax, sorting, sparse, tensors, choice, cudnn, efficient, flash, multi_head),
         *(attention_costs, foreach, quantized_matmul, unique),

@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.ops.rules import Family, Operator, Outs, Route, ceil_div, passes
+from gputwin._pytorch.ops.rules import (
+    Family,
+    Operator,
+    Outs,
+    Route,
+    Scratch,
+    accumulator_size,
+    ceil_div,
+    passes,
+)
 from gputwin._timing.kernels import Kernel, MultiTensor
 
 family = Family()
@@ -16,6 +25,19 @@ Lists = Sequence[Sequence[Tensor]]
 
 # CUDA's kernels for these are faster forms of the generic ones, and allocate the same results.
 family.route(Route.COMPOSITE, "_foreach_*")
+
+# The fused optimizers store the gradients only after unscaling them.
+family.updates(["grads"], "_fused_adam_", "_fused_adamw_", "_fused_sgd_", when="grad_scale")
+family.updates(["grads"], "_fused_adagrad_", when="grad_scale")
+
+family.route(Route.HOST, "_foreach_norm.Scalar")
+
+
+@family.scratch("_foreach_norm.Scalar")
+def _foreach_norm(scratch: Scratch, self: list[Tensor]) -> None:
+    """`foreach_tensor_norm_cuda` keeps a partial result for each chunk of each tensor."""
+    chunks = max(ceil_div(tensor.numel(), _CHUNK) for tensor in self)
+    scratch.alloc(len(self) * chunks * accumulator_size(self[0].dtype))
 
 
 def multi_tensor(reads: Lists, writes: Lists, lists: int) -> list[Kernel]:

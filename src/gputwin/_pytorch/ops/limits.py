@@ -6,6 +6,7 @@
 from torch import Tensor
 
 from gputwin._drivers.protocol import DriverError, Status
+from gputwin._pytorch.layouts import last_offset
 from gputwin._pytorch.ops.rules import require
 
 INT_MAX = (1 << 31) - 1
@@ -25,7 +26,7 @@ def require_grid(kernel: str, x: int = 1, y: int = 1, z: int = 1) -> None:
 
 
 def require_int_threads(kernel: str, count: int, per_block: int = 1) -> None:
-    """For a launch whose `int` count of threads is rounded up. It may overflow, and so the grid."""
+    """Raise if rounding the count of threads up to whole blocks overflows an `int`."""
     if count + per_block - 1 > INT_MAX:
         raise DriverError(
             Status.INVALID_CONFIGURATION,
@@ -35,9 +36,8 @@ def require_int_threads(kernel: str, count: int, per_block: int = 1) -> None:
 
 def require_32_bit_indices(name: str, tensor: Tensor) -> None:
     """As `canUse32BitIndexMath`."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     require(
-        not tensor.numel() or max(tensor.numel(), last) < INT_MAX,
+        not tensor.numel() or max(tensor.numel(), last_offset(tensor)) < INT_MAX,
         f"{name} tensor must fit into 32-bit index math",
     )
 
@@ -55,3 +55,13 @@ def internal_assert(condition: object, source: str, detail: str = "") -> None:
 def last_power_of_two(number: int) -> int:
     """As `lastPow2`."""
     return 1 << max(number, 1).bit_length() - 1
+
+
+def expect(conditions: dict[str, object]) -> None:
+    """As `TORCH_CHECK` with no message, which quotes its condition."""
+    for text, holds in conditions.items():
+        require(
+            holds,
+            f"Expected {text} to be true, but got false.  (Could this error message be improved?  "
+            "If so, please report an enhancement request to PyTorch.)",
+        )

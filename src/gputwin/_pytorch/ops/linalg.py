@@ -1,8 +1,6 @@
-"""Linear algebra, which cuSOLVER computes, and Fourier transforms, which cuFFT does."""
+"""Linear algebra, which cuSOLVER computes."""
 
 import contextlib
-import itertools
-import math
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ from gputwin._pytorch.ops.rules import (
     Outs,
     Scratch,
     When,
-    meta_tensor,
     passes,
     require,
     timed_dtype,
@@ -22,7 +19,7 @@ from gputwin._timing.kernels import Factorization, Kernel
 
 family = Family()
 
-_SOLVER, _FFT = "cuSOLVER", "cuFFT"  # Only a GPU can tell the size of their own workspaces.
+_SOLVER = "cuSOLVER"  # Only a GPU can tell the size of its own workspaces.
 
 family.scratch_not_counted(
     _SOLVER,
@@ -87,55 +84,10 @@ def _lstsq(self: Tensor, b: Tensor, rcond: float | None, outs: Outs) -> Any:
     return outs
 
 
-@family.scratch("_fft_r2c.default", "_fft_c2c.default")
-def _fft_scratch(scratch: Scratch, self: Tensor, dim: list[int]) -> None:
-    """`_exec_fft` joins the dimensions that are not transformed, by a copy if need be."""
-    scratch.alloc_results()
-    _join_batch_dimensions(scratch, self, dim)
-
-
-@family.scratch("_fft_c2r.default")
-def _inverse_real_fft_scratch(scratch: Scratch, self: Tensor, dim: list[int]) -> None:
-    """cuFFT may overwrite the input, so `_fft_c2r_cufft` clones it."""
-    scratch.alloc_results()
-    scratch.alloc(self.nbytes)
-    _join_batch_dimensions(scratch, meta_tensor(self.shape, self.dtype), dim)
-
-
-def _join_batch_dimensions(scratch: Scratch, x: Tensor, dims: list[int]) -> None:
-    others = [n for n in range(x.dim()) if n not in dims and x.shape[n] > 1]
-    pairs = itertools.pairwise(sorted(others, key=x.stride))
-    if any(x.stride(inner) * x.shape[inner] != x.stride(outer) for inner, outer in pairs):
-        scratch.alloc(x.nbytes)
-    scratch.not_counted(_FFT)
-
-
-family.widen("_fft_r2c", "_fft_c2r", "_fft_c2c")  # cuFFT has half precision, and the CPU has not.
-
-
-@family.check("_fft_r2c", "_fft_c2c", when=When.HALF)
-def _check_half_fft(self: Tensor, dim: list[int]) -> None:
-    _require_powers_of_two([self.shape[n] for n in dim])
-
-
-@family.check("_fft_c2r", when=When.HALF)
-def _check_half_inverse_fft(self: Tensor, dim: list[int], last_dim_size: int) -> None:
-    _require_powers_of_two([*(self.shape[n] for n in dim[:-1]), last_dim_size])
-
-
-def _require_powers_of_two(sizes: list[int]) -> None:
-    """As `CuFFTConfig`."""
-    require(
-        all(size & (size - 1) == 0 for size in sizes),
-        "cuFFT only supports dimensions whose sizes are powers of two when computing in half "
-        f"precision, but got a signal size of{sizes}",
-    )
-
-
 # Time
 
 
-def _routine(name: str, x: Tensor, flops: float, outs: Outs, steps: float) -> list[Kernel]:
+def routine_cost(name: str, x: Tensor, flops: float, outs: Outs, steps: float) -> list[Kernel]:
     work, size = round(flops * (4 if x.is_complex() else 1)), passes.size_of(x, outs)
     dtype = "float64" if timed_dtype(x.dtype) == "float64" else "float32"
     return [Factorization(name, work, dtype, size, round(steps))] if x.numel() else []
@@ -148,7 +100,7 @@ def _declare_routine(name: str, flops: float, steps: float, argument: str, *oper
     def cost(x: Tensor, outs: Outs, **others: Any) -> list[Kernel]:
         n = min(x.shape[-2:])
         sides = sum(other.numel() for other in passes.tensors_in(list(others.values())))
-        return _routine(name, x, (flops * x.numel() + 2 * sides) * n, outs, steps * n)
+        return routine_cost(name, x, (flops * x.numel() + 2 * sides) * n, outs, steps * n)
 
 
 _declare_routine("potrf", 1 / 3, 1 / 8, "self", "linalg_cholesky_ex", "cholesky")
@@ -166,10 +118,3 @@ _declare_routine("syevd", 9, 4, "A", "_linalg_eigh")
 _declare_routine("gesvdj", 150, 10, "A", "_linalg_svd")
 _declare_routine("geev", 300, 100, "self", "linalg_eig", "_linalg_eigvals")
 _declare_routine("expm", 16, 0, "self", "linalg_matrix_exp")
-
-
-@family.cost("_fft_r2c", "_fft_c2r", "_fft_c2c")
-def _fft_cost(self: Tensor, dim: list[int], outs: Outs) -> list[Kernel]:
-    """Each dimension takes a pass over the tensor."""
-    flops = [1.25 * self.numel() * math.log2(max(self.shape[n], 2)) for n in dim]
-    return [kernel for own in flops for kernel in _routine("fft", self, own, outs, 0)]

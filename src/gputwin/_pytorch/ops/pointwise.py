@@ -10,10 +10,6 @@ from gputwin._pytorch.ops.rules import Family, Operator, Outs, Route, Scratch, W
 family = Family()
 aten = torch.ops.aten
 
-# The fused optimizers store the gradients only after unscaling them.
-family.updates(["grads"], "_fused_adam_", "_fused_adamw_", "_fused_sgd_", when="grad_scale")
-family.updates(["grads"], "_fused_adagrad_", when="grad_scale")
-
 # The CPU's kernels for these only call other operators.
 family.route(Route.DIRECT, "relu.default", "relu_.default", "isnan.default")
 

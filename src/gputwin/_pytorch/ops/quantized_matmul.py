@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gputwin._pytorch.ops.limits import expect
 from gputwin._pytorch.ops.rules import Family, Outs, Scratch, Target, ceil_div, require
 from gputwin._timing.kernels import Kernel, Product
 
@@ -15,16 +16,6 @@ family = Family()
 
 _TILE_ROWS, _TILE_COLUMNS = 8, 16
 _INNER_TILES, _GROUP_SIZES = (2, 4, 8), (32, 64, 128, 256)
-
-
-def _expect(conditions: dict[str, object]) -> None:
-    """As `TORCH_CHECK` with no message, which quotes its condition."""
-    for text, holds in conditions.items():
-        require(
-            holds,
-            f"Expected {text} to be true, but got false.  (Could this error message be improved?  "
-            "If so, please report an enhancement request to PyTorch.)",
-        )
 
 
 def _require_ampere(target: Target) -> None:
@@ -37,7 +28,7 @@ def _require_ampere(target: Target) -> None:
 @family.check("_convert_weight_to_int4pack", rename={"inner": "innerKTiles"})
 def _check_packing(target: Target, self: Tensor, inner: int) -> None:
     """As `_convert_weight_to_int4pack_cuda`."""
-    _expect(
+    expect(
         {
             "in.dim() == 2": self.dim() == 2,
             "in.dtype() == at::kByte": self.dtype == torch.uint8,
@@ -46,7 +37,7 @@ def _check_packing(target: Target, self: Tensor, inner: int) -> None:
         }
     )
     is_whole = 2 * self.shape[1] % (inner * _TILE_COLUMNS) == 0
-    _expect({"isEvenDivisor(in.size(1) * 2, innerKTiles * kKTileSize)": is_whole})
+    expect({"isEvenDivisor(in.size(1) * 2, innerKTiles * kKTileSize)": is_whole})
     _require_ampere(target)
 
 
@@ -77,8 +68,8 @@ def _check_product(target: Target, self: Tensor, mat2: Tensor, group: int, scale
     """As `_weight_int4pack_mm_cuda`."""
     columns, inner = self.size(1), 2 * mat2.size(3)
     padded = ceil_div(columns, _TILE_COLUMNS) * _TILE_COLUMNS
-    _expect({" || ".join(f"B_innerKTiles == {n}" for n in _INNER_TILES): inner in _INNER_TILES})
-    _expect(
+    expect({" || ".join(f"B_innerKTiles == {n}" for n in _INNER_TILES): inner in _INNER_TILES})
+    expect(
         {
             "A.dtype() == at::kBFloat16": self.dtype == torch.bfloat16,
             "A.is_contiguous()": self.is_contiguous(),
@@ -94,7 +85,7 @@ def _check_product(target: Target, self: Tensor, mat2: Tensor, group: int, scale
             "qScaleAndZeros.dim() == 3": scales.dim() == 3,
         }
     )
-    _expect(
+    expect(
         {
             "kTiles * kKTileSize >= qGroupSize && isEvenDivisor(kTiles * kKTileSize, qGroupSize)": (
                 padded >= group and padded % group == 0

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import recurrent_spaces, tf32
 from gputwin._pytorch.ops.attention.compute import seed_number
@@ -141,7 +141,8 @@ def _backward(
     states = [hx] if cx is None else [hx, cx]
     number = seed_number(reserve[:_SEED_BYTES].view(torch.int64))
     grad_x, *others = network.gradients(target, x, weights, states, number, grads)
-    dtype = native.widened_from() or x.dtype  # Rounding them later would take them apart.
+    # A later cast would give each gradient a storage of its own.
+    dtype = native.widened_from() or x.dtype
     rounded = [grad.to(dtype) for grad in others[len(states) :]]
     grad_weights = _in_one_buffer(rounded) if output_mask[3] else []
     return grad_x, others[0], None if cx is None else others[1], grad_weights

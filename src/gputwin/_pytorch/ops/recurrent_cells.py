@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.ops.rules import Family
+from gputwin._pytorch.ops.rules import Family, Scratch
 
 family = Family()
 
@@ -73,3 +73,8 @@ def _gru_cell_backward(
     shared = [grad_n * hidden_n * r * (1 - r), grad * (hx - n) * z * (1 - z)]
     gates = torch.cat([*shared, grad_n], 1), torch.cat([*shared, grad_n * r], 1)
     return *gates, grad * z, *(part.sum(0) if has_bias else None for part in gates)
+
+
+@family.scratch("_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
+def _cell(scratch: Scratch) -> None:
+    scratch.alloc_results(-1)  # The gates, which are kept for the backward pass.

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from gputwin._cudnn.process import UnavailableError
 from gputwin._cudnn.questions import Recurrent, Spaces
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.ops import cudnn_library
 from gputwin._pytorch.ops.rules import Family, Scratch, Target
+from gputwin._pytorch.ops.rules.dtypes import dtype_name
 
 family = Family()
 
@@ -26,7 +27,7 @@ def describe(x: Tensor, dtype: torch.dtype, options: Mapping[str, Any]) -> Recur
         steps, batch = x.shape[1::-1] if options["batch_first"] else x.shape[:2]
     return Recurrent(
         mode=options["mode"],
-        dtype=cudnn_library.dtype_name(dtype),
+        dtype=dtype_name(dtype),
         input_size=x.shape[-1],
         hidden_size=options["hidden_size"],
         proj_size=options["proj_size"],
@@ -135,8 +136,3 @@ def _backward(
         scratch.contiguous(_steps_first(input, options))
         scratch.alloc_results(3)
         scratch.alloc(workspace)
-
-
-@family.scratch("_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
-def _cell(scratch: Scratch) -> None:
-    scratch.alloc_results(-1)  # The gates, which are kept for the backward pass.

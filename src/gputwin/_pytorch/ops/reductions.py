@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.ops.limits import last_power_of_two
+from gputwin._pytorch.ops.limits import INT_MAX, last_power_of_two
 from gputwin._pytorch.ops.rules import (
     HALF_TYPES,
     Family,
     Outs,
-    Route,
     Scratch,
     accumulator_size,
     ceil_div,
@@ -25,7 +24,6 @@ family = Family()
 
 Dims = Sequence[int] | int | None
 Axes = list[tuple[int, int]]  # Sizes and strides, in elements.
-_LARGEST_OFFSET = 2**31 - 1
 _WARP, _LEAST_VALUES, _MOST_VALUES = 32, 16, 256
 _MANY_ROWS = 256  # Fewer are each split among several blocks.
 _VALUE_AND_INDEX = 16  # The bytes of a partial result of argmax.
@@ -45,8 +43,7 @@ def _within_32_bits(axes: Axes, itemsize: int) -> Axes:
     """As `TensorIterator::with_32bit_indexing`, which halves the longest extent until it fits."""
     axes = list(axes)
     while (
-        max(sum((n - 1) * s for n, s in axes) * itemsize, math.prod(n for n, _ in axes))
-        >= _LARGEST_OFFSET
+        max(sum((n - 1) * s for n, s in axes) * itemsize, math.prod(n for n, _ in axes)) >= INT_MAX
     ):
         longest = max(range(len(axes)), key=lambda i: ((axes[i][0] - 1) * axes[i][1], axes[i][0]))
         axes[longest] = ceil_div(axes[longest][0], 2), axes[longest][1]
@@ -129,16 +126,6 @@ def _norm_as(scratch: Scratch, self: Tensor, dim: Dims, dtype: Any) -> None:
 @family.scratch("norm.out")
 def _norm(scratch: Scratch, self: Tensor, dim: Dims) -> None:
     _norm_as(scratch, self, dim, None)
-
-
-family.route(Route.HOST, "_foreach_norm.Scalar")
-
-
-@family.scratch("_foreach_norm.Scalar")
-def _foreach_norm(scratch: Scratch, self: list[Tensor]) -> None:
-    """`foreach_tensor_norm_cuda` keeps a partial result for each chunk of each tensor."""
-    chunks = max(ceil_div(tensor.numel(), 1 << 16) for tensor in self)
-    scratch.alloc(len(self) * chunks * accumulator_size(self[0].dtype))
 
 
 @family.scratch("var.correction", "var.correction_out", "var_mean.correction")

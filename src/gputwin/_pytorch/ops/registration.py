@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch.bridge import unsupported
 from gputwin._pytorch.catalog import KEYS, Entry
+from gputwin._pytorch.errors import unsupported
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import costs
 from gputwin._pytorch.ops.mixed_devices import DeviceCheck
@@ -150,7 +150,7 @@ class Registration:
         }
 
     def _around_cpu_kernel(self, entry: Entry) -> Spec | None:
-        """In a dry run, `native/dry_run/cpu_operator.h` wraps each CPU kernel that computes."""
+        """In a dry run, `native/kernels/cpu_operator.h` wraps each CPU kernel that computes."""
         name, rule = f"aten::{entry.name}", self._registry.rule(entry.name)
         computes = rule.primitive is None and rule.route != Route.DIRECT
         has_kernel = _runs_on(name, "CPU") and _has_own_kernel(name, "CPU")

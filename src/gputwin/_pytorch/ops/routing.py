@@ -70,7 +70,7 @@ def _spread(scores: Tensor, dim: int, largest: bool, indices: Tensor) -> int:
 
 
 def _ranks(scores: Tensor, largest: bool) -> Tensor | None:
-    """What still means something in scores that were computed from stand-ins, if anything does.
+    """The preference that is left in scores computed from skipped values, or None.
 
     That is a mask, or all of them if they are whole numbers, as in a one-hot table.
     """

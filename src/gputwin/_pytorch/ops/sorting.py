@@ -141,8 +141,7 @@ def _sort_cost(self: Tensor, dim: int, outs: Outs) -> list[Kernel]:
 
 
 @family.cost("median.default", "nanmedian.default", "mode.default")
-@family.cost("_unique", "_unique2", "unique_dim")
-def _sorting_cost(self: Tensor, outs: Outs) -> list[Kernel]:
+def sort_and_scan_cost(self: Tensor, outs: Outs) -> list[Kernel]:
     return radix_sort_cost(self.numel(), self.itemsize) + passes.one_pass("scan", self, outs)
 
 

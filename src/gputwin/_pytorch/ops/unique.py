@@ -7,9 +7,11 @@ from torch import Tensor
 
 from gputwin._pytorch.ops import cub, limits
 from gputwin._pytorch.ops.rules import Family, Operator, Scratch, meta_tensor, require
-from gputwin._pytorch.ops.sorting import sort_with_results
+from gputwin._pytorch.ops.sorting import sort_and_scan_cost, sort_with_results
 
 family = Family()
+
+family.cost("_unique", "_unique2", "unique_dim")(sort_and_scan_cost)
 
 
 def _in_storage_for(count: int, result: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from gputwin._pytorch.backend import Backend
 from gputwin._pytorch.patcher import Patcher
 from gputwin._pytorch.torch_cuda import (
     comm,
+    cudnn,
     devices,
     graph_trees,
     graphs,
@@ -31,6 +32,7 @@ def apply(patcher: Patcher, backend: Backend) -> None:
     graphs.apply(patcher)
     graph_trees.apply(patcher)
     libraries.apply(patcher)
+    cudnn.apply(patcher)
     comm.apply(patcher)
     ipc.apply(patcher)
     profiler.apply()

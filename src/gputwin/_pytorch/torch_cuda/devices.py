@@ -7,7 +7,8 @@ import torch
 
 from gputwin._drivers.protocol import DeviceProperties
 from gputwin._pytorch.backend import Backend
-from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import with_torch_errors
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import Patcher, lookup, override
 from gputwin._runtime.runtime import RUNTIME, Session

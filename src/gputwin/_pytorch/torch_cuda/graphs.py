@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from gputwin._drivers.protocol import DriverError, Status
-from gputwin._pytorch.bridge import BRIDGE, unsupported, with_torch_errors
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import unsupported, with_torch_errors
+from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import Patcher
 from gputwin._runtime import graphs
 from gputwin._runtime.allocator.blocks import PoolId
@@ -19,10 +21,11 @@ class _WorkspaceOwner:
 
 class _CUDAGraph:
     _graph: graphs.Graph
+    _generators: dict[int, object]
 
     def __new__(cls, keep_graph: bool = False, num_rng_states: int = 8) -> Any:
         graph = super().__new__(cls)
-        graph._graph = graphs.Graph(num_rng_states)
+        graph._graph, graph._generators = graphs.Graph(num_rng_states), {}
         return graph
 
     @with_torch_errors
@@ -35,6 +38,9 @@ class _CUDAGraph:
                 f"{BRIDGE.profile.graphs.second_capture_advice}."
             )
         self._graph.begin(pool, capture_error_mode)
+        assert self._graph.capture
+        self._register(native.default_generator(torch.cuda.current_device()))
+        self._graph.capture.generators = self._generators
 
     @with_torch_errors
     def capture_end(self) -> None:
@@ -42,7 +48,7 @@ class _CUDAGraph:
         if capture is None:
             text = BRIDGE.profile.graphs.end_without_capture
             raise RuntimeError(text) if text else DriverError(Status.ILLEGAL_STATE)
-        if capture and capture.streams and BRIDGE.profile.blas.freed_with_graph:
+        if capture.streams and BRIDGE.profile.blas.freed_with_graph:
             owner = capture.kept["workspaces"] = _WorkspaceOwner()
             weakref.finalize(
                 owner, BRIDGE.blas_workspaces.free, list(capture.streams)
@@ -80,8 +86,11 @@ class _CUDAGraph:
     def pools(self) -> list[PoolId]:
         return [self._graph.pool()]
 
-    def register_generator_state(self, generator: object) -> None:
-        """A generator is registered by its first use in the capture."""
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        self._register(generator)
+
+    def _register(self, generator: torch.Generator) -> None:
+        self._generators[native.generator_state(generator)] = generator.graphsafe_get_state()
 
     def _get_rng_state_buffers(self) -> list[Any]:
         """The subclass would keep these alive, which the runtime's graph does itself."""

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch.bridge import BRIDGE, with_torch_errors
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import with_torch_errors
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import Patcher, override
 from gputwin._runtime.sharing import Ticket

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from gputwin._pytorch.backend import Backend
-from gputwin._pytorch.bridge import BRIDGE, caveat, unsupported
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat, unsupported
 from gputwin._pytorch.patcher import Patcher
 from gputwin._runtime import card_reads
 from gputwin._runtime.allocator.blocks import PoolId

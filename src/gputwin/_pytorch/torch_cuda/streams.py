@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from gputwin._pytorch.bridge import BRIDGE, caveat, with_torch_errors
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat, with_torch_errors
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import Patcher, lookup, override
 from gputwin._runtime.runtime import RUNTIME
@@ -30,7 +31,7 @@ class _CudaStreamBase(torch.Stream):  # type: ignore[misc]
             if stream_ptr is None:
                 stream_id = session.streams.from_pool(device_index, priority).id
             else:
-                stream_id = session.stream(device_index, stream_ptr).id
+                stream_id = session.external_stream(device_index, stream_ptr).id
         return super().__new__(
             cls, stream_id=stream_id, device_index=device_index, device_type=_CUDA
         )
@@ -143,7 +144,7 @@ def apply(patcher: Patcher) -> None:
         getCurrentRawStream=lambda device: _current(device).handle,
         getDefaultStream=lambda device: _fields(BRIDGE.session().stream(_index(device), 0)),
         getStreamFromExternal=lambda handle, device: _fields(
-            BRIDGE.session().stream(device, handle)
+            BRIDGE.session().external_stream(device, handle)
         ),
         setStream=_set_stream,
         sleep=lambda cycles: _current(torch.cuda.current_device()).sleep(cycles),

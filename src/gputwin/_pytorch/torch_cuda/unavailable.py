@@ -2,7 +2,7 @@
 
 import torch
 
-from gputwin._pytorch.bridge import unsupported
+from gputwin._pytorch.errors import unsupported
 from gputwin._pytorch.patcher import Patcher
 
 _FEATURES = {

@@ -13,7 +13,7 @@ _DATA_BYTES = 768 << 10  # For the histories of all devices together, compressed
 
 
 def render(report: Report, evidence: Evidence) -> str:
-    used = [device for device in report.devices if device.peak_reserved or device.out_of_memory]
+    used = report.used_devices()
     traced = [device.index for device in used if device.index in evidence]
     is_run = report.seconds is not None  # The files that a snapshot names are never opened.
     histories = {

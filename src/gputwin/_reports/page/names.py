@@ -1,11 +1,11 @@
 """The words for a history's blocks: lines, stacks, modules and tensors, each stored once."""
 
-import linecache
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 from gputwin._analysis.explanation import Block, Holder, Line
 from gputwin._analysis.origins import Category
+from gputwin._checks.findings import source_line
 from gputwin._reports import wording
 from gputwin._reports.page.packing import Column
 from gputwin._runtime.allocator.stacks import Frame
@@ -63,5 +63,5 @@ def _worth_showing(stack: list[Frame]) -> list[Frame]:
 def _line(frame: Frame | None, early: bool, quote_source: bool) -> tuple[str, str]:
     line = Line.of(frame)
     if quote_source and line.file:
-        line.code = linecache.getline(line.file, line.line).strip()[:200]
+        line.code = source_line(line.file, line.line)
     return wording.holder_place(Holder(line, Category.UNKNOWN, 0, 0, early)), wording.detail(line)

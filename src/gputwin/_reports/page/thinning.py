@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from gputwin._reports.page.packing import Integers
+from gputwin._units import ceil_div
 
 
 def moments(allocated: Integers, landmarks: Sequence[int], most: int) -> Integers:
     """About `most` events: the highest and lowest of each stretch, and all around the landmarks."""
     count = len(allocated)
-    stretch = -(-count // max(most * 3 // 8, 1))
+    stretch = ceil_div(count, max(most * 3 // 8, 1))
     stretches = np.pad(allocated, (0, -count % stretch), "edge").reshape(-1, stretch)
     starts = np.arange(0, count, stretch)
     reach = most // 8 // len(landmarks)

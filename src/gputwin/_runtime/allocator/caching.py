@@ -15,10 +15,10 @@ from gputwin._runtime.allocator.device import DeviceAllocator, Route
 from gputwin._runtime.allocator.fences import StreamIds
 from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.allocator.history import History
+from gputwin._runtime.allocator.ledger import DeviceLedger
 from gputwin._runtime.allocator.pinned import HostBlock, PinnedAllocator
 from gputwin._runtime.allocator.settings import Settings, shown
 from gputwin._runtime.errors import OutOfMemoryError
-from gputwin._runtime.record import DeviceLedger
 
 T = TypeVar("T")
 _EXABYTE: Final = 1 << 60

@@ -8,10 +8,10 @@ from gputwin._runtime.allocator.blocks import Block, FreeList, Pool, PoolId
 from gputwin._runtime.allocator.fences import Fences, StreamIds
 from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.allocator.history import History, Log
+from gputwin._runtime.allocator.ledger import ALLOCATED, REQUESTED, DeviceLedger
 from gputwin._runtime.allocator.segments import Segments
 from gputwin._runtime.allocator.settings import MIN_BLOCK, SMALL_LIMIT, UNLIMITED, Settings
 from gputwin._runtime.allocator.stats import DeviceStats
-from gputwin._runtime.record import ALLOCATED, REQUESTED, DeviceLedger
 
 
 class Route:

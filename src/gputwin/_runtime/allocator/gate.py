@@ -1,4 +1,4 @@
-"""The one way into the allocators and the checks, so that nothing interrupts their books.
+"""The one way into the allocators and the checks, so that nothing interrupts their work.
 
 Three things could: another thread, a collection whose finalizers free or allocate memory, and a
 signal handler that raises. The gate holds off all of them until the caller leaves.
@@ -52,7 +52,7 @@ class Gate:
                 _gc_disable()
 
     def leave(self) -> None:
-        """A postponed signal's exception may come from here, with the books in order."""
+        """A postponed signal's exception may come from here, once all state is consistent."""
         self._depth -= 1
         outermost = not self._depth
         if outermost and self._resume_gc:

@@ -21,23 +21,23 @@ class Growth:
         self.due: list[Stack] = []
         self._rising: list[Stack] = []
         self._calls: dict[str, int] = {}
-        self._lap = 0
-        self._opener: Stack | None = None
+        self._iteration = 0
+        self._first_stack: Stack | None = None
         self._latest: Stack | None = None
         self._suspects: dict[int, tuple[memoryview, list[Stack]]] = {}
 
     def gain(self, stack: Stack) -> None:
         if stack.call < 0:
             self._classify(stack)
-        opener = self._opener
-        if opener is None or opener is stack or opener.call != stack.call:
-            self._lap, self._opener = self._lap + 1, stack
+        first_stack = self._first_stack
+        if first_stack is None or first_stack is stack or first_stack.call != stack.call:
+            self._iteration, self._first_stack = self._iteration + 1, stack
         stack.live += 1
         if stack.live > stack.most_live:
             stack.most_live = stack.live
-            if stack.lap != self._lap:
-                stack.lap = self._lap
-                stack.returns += self._latest is not stack
+            if stack.iteration != self._iteration:
+                stack.iteration = self._iteration
+                stack.interleaved_rises += self._latest is not stack
                 self._rise(stack)
         self._latest = stack
 

@@ -68,7 +68,7 @@ class Log:
                 journal.write(
                     action, address, size, extra, home.stream, stack, self._time, context, serial
                 )
-            except OSError:  # The disk is full, or the launcher has gone. The books come first.
+            except OSError:  # The disk is full, or the launcher has gone. The allocator must go on.
                 self.journal = None
         if history.enabled:
             self._remember(action, address, size, home, stack if history.trace_stacks else None)

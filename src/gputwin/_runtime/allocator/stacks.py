@@ -41,8 +41,8 @@ class Stack:
         self.live = 0  # Blocks that were allocated here. The rest is `Growth`'s too.
         self.most_live = 0
         self.rises = 0
-        self.returns = 0  # Those rises that came after another stack's allocation.
-        self.lap = 0
+        self.interleaved_rises = 0  # Those rises that came after another stack's allocation.
+        self.iteration = 0
         self.call = -1
         self._described: list[dict[str, Any]] | None = None
 

@@ -6,7 +6,7 @@ from gputwin._timing.costs.memory import slower, spread, streamed
 from gputwin._timing.costs.products import Sizes, on_tensor_cores, sustained_rate, tiled
 from gputwin._timing.kernels import Convolution, item_size
 from gputwin._timing.speeds import Speeds
-from gputwin._units import round_up
+from gputwin._units import ceil_div, round_up
 
 
 def convolution(kernel: Convolution, speeds: Speeds) -> float:
@@ -43,7 +43,7 @@ def _as_product(kernel: Convolution, inputs: int, outputs: int) -> Sizes:
         return groups, positions, outputs, inputs * kernel.taps
     if kernel.direction == "filter":
         return groups, outputs, inputs * kernel.taps, positions
-    taps = -(-kernel.taps * kernel.out_positions // kernel.in_positions)  # A stride skips some.
+    taps = ceil_div(kernel.taps * kernel.out_positions, kernel.in_positions)  # Strides skip some.
     return groups, kernel.batch * kernel.in_positions, inputs, outputs * taps
 
 

@@ -5,8 +5,9 @@ import math
 from gputwin._timing.costs.memory import streamed
 from gputwin._timing.kernels import Collective, HostCopy, PeerCopy
 from gputwin._timing.speeds import Speeds
+from gputwin._units import ceil_div
 
-_ONE_PEER = "send", "recv", "isend", "irecv"
+_ONE_PEER = "send", "recv"
 
 
 def host_copy(kernel: HostCopy, speeds: Speeds) -> float:
@@ -37,7 +38,7 @@ def collective(kernel: Collective, speeds: Speeds) -> float:
     if ranks < 2:
         return speeds.latency + streamed(2 * kernel.size, speeds)
     local = max(min(kernel.ranks_per_node, ranks), 1)
-    nodes, rounds = -(-ranks // local), 2 if pattern == "AllReduce" else 1
+    nodes, rounds = ceil_div(ranks, local), 2 if pattern == "AllReduce" else 1
     has_one_peer = kernel.operation in _ONE_PEER
     is_relayed = has_one_peer or pattern in ("Broadcast", "Reduce")
     sent = kernel.size * (1 if is_relayed else rounds * (ranks - 1) / ranks)

@@ -5,6 +5,7 @@ import math
 from gputwin._timing.costs.memory import one_block, slower, streamed, traffic
 from gputwin._timing.kernels import Compiled, Factorization, Product, Recurrence, item_size
 from gputwin._timing.speeds import Speeds
+from gputwin._units import ceil_div
 
 Sizes = tuple[int, int, int, int]  # The batch, m, n and k.
 
@@ -65,7 +66,7 @@ def tiled(
         is_large = width == 256
         loss = fitted.waves if is_large else fitted.waves / 2
         height, width = min(height, tallest), min(width, widest)
-        area, tiles = height * width, batch * -(-m // height) * -(-n // width)
+        area, tiles = height * width, batch * ceil_div(m, height) * ceil_div(n, width)
         if is_tensor:
             # The zeros that pad a tile draw less power, so the clock stays higher.
             filled = (batch * m * n / (tiles * area)) ** constants["product.padding"]

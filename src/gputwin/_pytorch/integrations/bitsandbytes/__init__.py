@@ -11,7 +11,7 @@ import torch
 
 from gputwin._forkserver import hooks
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.patcher import lookup, override
 from gputwin._runtime.runtime import RUNTIME
 

@@ -8,11 +8,12 @@ import torch
 
 from gputwin._drivers.protocol import DriverError, Status
 from gputwin._interop import arrays
-from gputwin._pytorch.bridge import translate_error
+from gputwin._pytorch.errors import translate_error
 from gputwin._pytorch.integrations.bitsandbytes.quantization import Array
 from gputwin._pytorch.integrations.launching import is_reachable, on_stream
 from gputwin._pytorch.native import bridge as native
 from gputwin._timing.kernels import Kernel
+from gputwin._units import ceil_div
 
 # Quantized numbers stand for reals, so a dry run is to skip them from the size at which it skips
 # those. It computes far larger tensors of integers.
@@ -90,7 +91,7 @@ class Call:
         width, offset = tensor.element_size(), tensor.storage_offset()
         if size > (room := tensor.untyped_storage().nbytes() - offset * width):
             raise self._illegal_address(f"a tensor of {room:,} bytes where it uses {size:,}")
-        flat = tensor.detach().as_strided((-(-size // width),), (1,), offset)
+        flat = tensor.detach().as_strided((ceil_div(size, width),), (1,), offset)
         return flat.view(torch.uint8)[:size] if size % width else flat
 
     def _illegal_address(self, given: str) -> BaseException:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gputwin import _mappings
-from gputwin._pytorch.bridge import caveat, unsupported, users_place
+from gputwin._pytorch.errors import caveat, unsupported, users_place
 from gputwin._pytorch.integrations.bitsandbytes import optimizers, quantization
 from gputwin._pytorch.integrations.bitsandbytes.call import Call
 from gputwin._pytorch.integrations.bitsandbytes.optimizers import QuantizedState, Step

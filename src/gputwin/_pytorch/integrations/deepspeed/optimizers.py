@@ -94,7 +94,7 @@ def _multi_tensor_apply(name: str, update: Callable[..., None], lists: list[list
     cost: Callable[[], list[Kernel]] = functools.partial(multi_tensor, lists, lists[1:], len(lists))
     for grad, *state in zip(*lists, strict=True):
         launch(name, functools.partial(_update_in_float32, update), [grad], [], state, cost)
-        cost = list
+        cost = list  # No kernels: the first launch has the cost of all.
 
 
 class _Op:

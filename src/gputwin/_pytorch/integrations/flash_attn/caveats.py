@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from gputwin._pytorch.bridge import caveat, users_place
-from gputwin._pytorch.flash_attn_finder import SWITCH, VERSION, stand_in_is_imported
+from gputwin._pytorch.errors import caveat, users_place
+from gputwin._pytorch.flash_attn_stand_in import SWITCH, VERSION, stand_in_is_imported
 
 
 def note_use() -> None:

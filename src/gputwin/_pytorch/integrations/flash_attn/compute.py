@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.ops.attention.compute import Problem, window_bias
 from gputwin._pytorch.options import OPTIONS
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.bridge import BRIDGE, unsupported
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import unsupported
 from gputwin._pytorch.integrations.flash_attn import caveats, checks, compute
 from gputwin._pytorch.integrations.flash_attn.compute import Layout, Settings
 from gputwin._pytorch.integrations.host_kernel import launch
@@ -172,7 +173,7 @@ def varlen_bwd(
     for grad in grads if zero_tensors else ():
         grad.zero_()
     layout = Layout(starts_q, starts_k)
-    return _backward(settings, layout, batch, given, grads, row_sums, deterministic)
+    return _backward(settings, layout, batch, given, grads, row_sums, deterministic, max_k)
 
 
 @torch._disable_dynamo  # type: ignore[untyped-decorator]  # No custom operator hides this one.
@@ -324,7 +325,7 @@ def _rng_state(q: Tensor, batch: int, dropout: float, generator: torch.Generator
     state.random_(1 << 62, generator=generator)
     if torch.cuda.is_current_stream_capturing():
         note_shifted_numbers("FlashAttention's dropout in a graph")
-    else:  # `mha_fwd` moves the offset by 32 for each head of each sequence. That took 4.
+    else:  # `mha_fwd` moves the offset by 32 for each head. The draw above has moved it by 4.
         generator = generator or torch.cuda.default_generators[q.device.index]
         generator.set_offset(generator.get_offset() + 32 * batch * q.size(-2) - 4)
     return state
@@ -419,6 +420,7 @@ def _backward(
     grads: list[Tensor],
     row_sums: Tensor,
     deterministic: bool,
+    max_k: int = 0,
 ) -> list[Tensor]:
     dout, q, k, v, out, log_sums, slopes, rng_state = given
     heads, features = q.shape[-2:]
@@ -430,6 +432,7 @@ def _backward(
     def kernel(q: Tensor, k: Tensor, v: Tensor, slopes: Any, rng_state: Any, *rest: Any) -> None:
         dout, out, log_sums, *places, dq, dk, dv = rest
         saved = dout, out, log_sums
+        compute.check_longest("max_seqlen_k", max_k, places[1])
         compute.backward(
             settings, Layout(*places), (q, k, v), slopes, rng_state, saved, (dq, dk, dv)
         )

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from gputwin._pytorch.integrations.flash_attn import extension
+from gputwin._pytorch.layouts import last_dim_contiguous
 from gputwin._units import round_up
 
 _GRADIENTS = "dq", "dk", "dv"
 
 
 def maybe_contiguous(x: Tensor | None) -> Any:
-    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+    return x if x is None else last_dim_contiguous(x)
 
 
 def _operator(function: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.bridge import unsupported
+from gputwin._pytorch.errors import unsupported
 from gputwin._pytorch.integrations.flash_attn.caveats import note_use
 from gputwin._pytorch.integrations.flash_attn.compute import Layout, rotated
 from gputwin._pytorch.integrations.host_kernel import launch

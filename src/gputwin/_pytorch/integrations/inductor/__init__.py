@@ -9,7 +9,8 @@ import torch
 
 from gputwin import _disk
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import BRIDGE, caveat, unsupported
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat, unsupported
 from gputwin._pytorch.integrations.inductor import tuning
 from gputwin._pytorch.patcher import Patcher, lookup, override, wrap
 

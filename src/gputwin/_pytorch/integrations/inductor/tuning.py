@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.patcher import override, wrap
 
 

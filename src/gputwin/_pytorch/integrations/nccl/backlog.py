@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
     transfer: Transfer | None  # None if a dry run has skipped it.
     targets: Sequence[Span]
     blocks: dict[int, int | None]  # The allocations that the targets lie in, by their addresses.
-    orders_peers: bool  # The process shares memory, which a peer may have written before it.
+    guards_ipc: bool  # Kernels wait for it, since a peer may write shared memory before it.
 
 
 class Backlog:
@@ -125,7 +125,7 @@ class Backlog:
         self, entries: list[_Entry], ranges: list[tuple[int, int]], may_be_shared: bool
     ) -> None:
         def writes(entry: _Entry) -> bool:
-            return (may_be_shared and entry.orders_peers) or any(
+            return (may_be_shared and entry.guards_ipc) or any(
                 span.address < end and start < span.end and self._is_live(entry, span)
                 for span in entry.targets
                 for start, end in ranges
@@ -149,7 +149,7 @@ class Backlog:
 
     def _write_results(self) -> None:
         with self._lock:
-            # Backwards, since operations go on finishing, and each must come with those before it.
+            # Newest first, so that none is written before an earlier one that finishes meanwhile.
             finished = [entry for entry in reversed(self._entries) if entry.operation.finished]
             if not finished:
                 return
@@ -180,7 +180,7 @@ class Backlog:
     def _set_entries(self, entries: list[_Entry]) -> None:
         self._entries = entries
         ranges = [(span.address, span.end) for entry in entries for span in entry.targets]
-        native.watch_in_flight([ALL_MEMORY] if any(e.orders_peers for e in entries) else ranges)
+        native.watch_in_flight([ALL_MEMORY] if any(e.guards_ipc for e in entries) else ranges)
 
 
 def _in_batch(entry: _Entry, slot: Slot) -> bool:

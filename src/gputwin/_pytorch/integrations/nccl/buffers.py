@@ -9,9 +9,10 @@ import torch
 from gputwin._drivers.protocol import DriverError, Status
 from gputwin._drivers.virtual.driver import VirtualDriver
 from gputwin._drivers.virtual.memory import GRAIN
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat
 from gputwin._runtime.runtime import RUNTIME
-from gputwin._units import KIB, MIB, round_up
+from gputwin._units import KIB, MIB, ceil_div, round_up
 
 _LOW_LATENCY_BUFFERS = 512 * KIB + 4800 * KIB  # Of the protocols LL and LL128.
 _MOST_CHANNELS, _PCIE_CHANNELS = 32, 2
@@ -78,7 +79,7 @@ class SendBuffer:
 
     def add(self, size: int) -> int:
         """Returns how many of the latest sends, with this one, fit at once."""
-        self._steps.append(max(1, -(-size // _STEP_SIZE)))
+        self._steps.append(max(1, ceil_div(size, _STEP_SIZE)))
         while sum(self._steps) > _STEPS:
             self._steps.popleft()
         return len(self._steps)

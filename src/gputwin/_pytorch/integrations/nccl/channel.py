@@ -69,7 +69,7 @@ class Channel:
 
     def connect(self, device: int) -> None:
         """Make the communicator eagerly, as `device_id=` does. Sends and receives then share it."""
-        call = self._completed(Call("communicator setup"), device)
+        call = self._with_details(Call("communicator setup"), device)
         self._connections.connect_eagerly(call, device, self._seconds)
 
     def finish(self) -> None:
@@ -105,7 +105,7 @@ class Channel:
         session, tensors = BRIDGE.session(), [*reads, *writes, *buffers]
         require(all(tensor.is_cuda for tensor in tensors), "Tensors must be CUDA and dense")
         device, before = tensors[0].get_device(), session.current_device()
-        call = self._completed(call, device)
+        call = self._with_details(call, device)
         route = self._connect_for(call, device)
         self._launched[route.lane] += 1
         caller = stream = session.current_stream(device)
@@ -131,7 +131,7 @@ class Channel:
         """For gloo's barrier, which uses no stream."""
         if job := self.group.job:
             lane = Lane(self.group.id, call.name)
-            operation = Operation(self._completed(call, device), lane, self.group.ranks)
+            operation = Operation(self._with_details(call, device), lane, self.group.ranks)
             job.launch(operation)
             self._connections.wait([operation], self._seconds)
         return Work(self._stream(device, None), [], [], self._is_nccl)
@@ -186,7 +186,7 @@ class Channel:
             self._connections.wait(handshakes, self._seconds)
         return route
 
-    def _completed(self, call: Call, device: int) -> Call:
+    def _with_details(self, call: Call, device: int) -> Call:
         gpu = ""
         if self._is_nccl:
             properties = BRIDGE.session().properties(device)

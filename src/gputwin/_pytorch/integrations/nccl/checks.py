@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.integrations.nccl.connections import Backend
-from gputwin._pytorch.ops.rules import type_name
+from gputwin._pytorch.ops.rules import dtypes, type_name
 
 Tensors = list[Tensor]
 
@@ -75,7 +75,7 @@ def _is_supported(dtype: torch.dtype, backend: Backend) -> bool:
 
 def dtype_name(dtype: torch.dtype) -> str:
     """What ranks must agree on."""
-    return "uint8" if dtype in _AS_BYTES else str(dtype).removeprefix("torch.")
+    return "uint8" if dtype in _AS_BYTES else dtypes.dtype_name(dtype)
 
 
 def check_reduction(dtype: torch.dtype, op: Any, backend: Backend) -> None:

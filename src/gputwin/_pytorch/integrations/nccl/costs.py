@@ -5,7 +5,8 @@ import os
 
 from gputwin._checks.collectives import Call
 from gputwin._checks.deadlock import Lane
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.integrations.nccl.checks import Tensors
 from gputwin._pytorch.integrations.nccl.membership import Membership
 from gputwin._pytorch.options import OPTIONS

@@ -7,7 +7,7 @@ import torch
 from gputwin._checks.collectives import Call, RankStatus, name_ranks
 from gputwin._checks.deadlock import RUNNING, stuck_operations
 from gputwin._checks.findings import Finding, shorten
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.integrations.nccl.operation import Operation
 
 DistBackendError: type[RuntimeError] = torch.distributed.DistBackendError

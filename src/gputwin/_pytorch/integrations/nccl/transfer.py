@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from gputwin._pytorch.integrations.nccl.mesh import Buffer
+from gputwin._pytorch.layouts import last_offset
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.unobserved import unobserved
 
@@ -62,8 +63,7 @@ class Span(NamedTuple):
         if not self.strided:
             return self.address + self.size
         host = self.strided[0]
-        last = sum((size - 1) * step for size, step in zip(host.shape, host.stride(), strict=True))
-        return self.address + int((last + 1) * host.itemsize)
+        return self.address + int((last_offset(host) + 1) * host.itemsize)
 
     def split(self, counts: Sequence[int]) -> list["Span"]:
         sizes = [count * self.dtype.itemsize for count in counts]

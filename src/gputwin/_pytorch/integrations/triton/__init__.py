@@ -6,7 +6,7 @@ from typing import Any
 
 from gputwin import _disk
 from gputwin._imports import when_imported
-from gputwin._pytorch.bridge import caveat
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.patcher import wrap
 
 

@@ -10,17 +10,19 @@ import torch
 from triton.runtime import _allocation
 
 from gputwin._drivers.protocol import DriverError, Status
-from gputwin._pytorch.bridge import BRIDGE, translate_error
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import translate_error
 from gputwin._pytorch.integrations.launching import on_stream
 from gputwin._pytorch.integrations.triton import costs, memory
 from gputwin._pytorch.integrations.triton.compiler import IR_KEY
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.openmp import parallel_region
+from gputwin._pytorch.ops.limits import INT_MAX, LARGEST_GRID_YZ
 from gputwin._triton.ir import POINTER, Unsupported
 from gputwin._triton.kernel import AssertionFailed, Kernel
 
 _Grid = tuple[int, int, int]
-_LARGEST_GRID = (1 << 31) - 1, 65535, 65535
+_LARGEST_GRID = INT_MAX, LARGEST_GRID_YZ, LARGEST_GRID_YZ
 
 
 class Launcher:

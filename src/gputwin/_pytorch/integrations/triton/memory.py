@@ -1,13 +1,14 @@
 """The memory that one launch of a Triton kernel may touch, and what it did touch."""
 
-import linecache
 from typing import Any, NamedTuple
 
 import torch
 
-from gputwin._checks.findings import Location
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._checks.findings import Location, source_line
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.integrations.launching import is_reachable
+from gputwin._pytorch.layouts import last_offset
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.options import OPTIONS
 from gputwin._pytorch.unobserved import bytes_of, unobserved
@@ -127,7 +128,7 @@ class Accesses:
             f"the Triton kernel {self._name} {verb}s {seen.strays:,} "
             f"element{'s' * (seen.strays > 1)} {where}",
             "give this access a mask, or correct its offsets, its strides or the grid",
-            Location(file, line, verb, linecache.getline(file, line).strip()[:200]),
+            Location(file, line, verb, source_line(file, line)),
             reporter.place(self._site, "launched"),
         )
 
@@ -135,9 +136,7 @@ class Accesses:
 def _views(pointer: Pointer, start: int, end: int, size: int) -> list[Any]:
     """Of `size` bytes from `start` to `end`. Where there are gaps, only the ends are certain."""
     tensor, width = pointer.tensor, pointer.tensor.element_size()
-    span = 1 + sum(
-        (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    span = 1 + last_offset(tensor)
     if (start, end) == (pointer.address, pointer.address + span * width) and size >= tensor.nbytes:
         return [tensor]
     parts = [(start, end)] if size >= end - start else [(start, start + 1), (end - 1, end)]

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dispatch/shapes.h"
-#include "work/launch_log.h"
+#include "runtime/launch_log.h"
 
 namespace gputwin {
 

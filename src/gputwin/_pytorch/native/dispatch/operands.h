@@ -34,8 +34,7 @@ inline bool is_half_with_scalar(const at::Tensor& half, const at::Tensor& scalar
 inline bool operands_match(When when, const at::Tensor& self, const at::Tensor& other,
                            bool on_device) {
   if (when == When::UnsafeDivision) return is_unsafe_division(self, other);
-  return when == When::HalfWithDeviceScalar && on_device &&
-         (is_half_with_scalar(self, other) || is_half_with_scalar(other, self));
+  return on_device && (is_half_with_scalar(self, other) || is_half_with_scalar(other, self));
 }
 
 }  // namespace gputwin

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "python/interpreter.h"
-#include "work/region.h"
+#include "python/region.h"
 
 namespace gputwin {
 
@@ -73,7 +73,9 @@ class Backend : public PythonProxy {
   }
   py::handle capture_tape(int device) const { return call<py::handle>(__func__, device); }
   void capture_call(int device, py::handle run) const { call(__func__, device, run); }
-  void capture_random_draw(int device) const { call(__func__, device); }
+  void capture_random_draw(int device, uintptr_t generator_state) const {
+    call(__func__, device, generator_state);
+  }
   void note_host_draw(const std::string& name) const { call(__func__, name); }
 
   // Time

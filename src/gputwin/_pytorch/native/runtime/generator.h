@@ -4,7 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 
-#include "work/submit.h"
+#include "runtime/submit.h"
 
 namespace gputwin {
 

@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "work/submit.h"
+#include "runtime/submit.h"
 
 namespace gputwin {
 

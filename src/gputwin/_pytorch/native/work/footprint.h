@@ -2,7 +2,7 @@
 #pragma once
 
 #include "work/indexed.h"
-#include "work/submit.h"
+#include "runtime/submit.h"
 
 namespace gputwin {
 

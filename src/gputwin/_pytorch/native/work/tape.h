@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dispatch/draws.h"
-#include "distributed/in_flight.h"
+#include "work/in_flight.h"
 #include "dry_run/observer.h"
 #include "dry_run/skipped.h"
 
@@ -92,7 +92,8 @@ class Tape {
   // Replays draw from the state that the generator has now, even after `graphsafe_set_state`.
   static void capture_draw(RandomDemand& demand) {
     demand.generator = c10::make_intrusive<Generator>(current.device, demand.generator->state());
-    if (demand.increment) backend.capture_random_draw(current.device);
+    auto state = reinterpret_cast<uintptr_t>(demand.generator->state().get());
+    if (demand.increment) backend.capture_random_draw(current.device, state);
   }
 
   static constexpr const char* kRefusal =

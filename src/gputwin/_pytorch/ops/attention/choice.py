@@ -17,7 +17,7 @@ from gputwin._pytorch.ops.rules import HALF_TYPES, Family, Target
 
 family = Family()
 
-MATH, FLASH, EFFICIENT, CUDNN, OVERRIDEABLE = range(5)  # at::SDPBackend
+MATH, FLASH, EFFICIENT, CUDNN = range(4)  # at::SDPBackend
 
 
 class Call(NamedTuple):
@@ -159,7 +159,7 @@ def choose(call: Call) -> int:
     BRIDGE.set_default_attention_order()  # That may change the flags, so it comes first.
     target: Target = native.current_target()
     for backend in target.flags.attention_order:
-        if backend == MATH or (backend in _KERNELS and can_use(target, backend, call)):
+        if backend == MATH or can_use(target, backend, call):
             return backend
     for backend, (name, _) in _KERNELS.items():
         warnings.warn(f"{name} kernel not used because:", stacklevel=2)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gputwin._pytorch.layouts import last_dim_contiguous
 from gputwin._pytorch.ops.sampling import dropout
 
 aten = torch.ops.aten
@@ -71,9 +72,9 @@ class Problem(NamedTuple):
         grad = grad.float()
         if self._suits_cpu_kernel() and not with_bias_grad:
             given = (
-                _last_dim_contiguous(grad),
+                last_dim_contiguous(grad),
                 *self._wide(),
-                _last_dim_contiguous(out.float()),
+                last_dim_contiguous(out.float()),
                 log_sums,
             )
             return list(
@@ -111,7 +112,7 @@ class Problem(NamedTuple):
         return bool(plain and sized)
 
     def _wide(self) -> list[Tensor]:
-        return [_last_dim_contiguous(tensor.float()) for tensor in self[:3]]
+        return [last_dim_contiguous(tensor.float()) for tensor in self[:3]]
 
     def _wide_bias(self) -> Tensor | None:
         if self.bias is None:
@@ -161,10 +162,6 @@ def _summed_over_groups(grad: Tensor, heads: int) -> Tensor:
 def joined(parts: Sequence[Tensor], dim: int = 2) -> Tensor:
     """By default, the results for several sequences, end to end."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
-def _last_dim_contiguous(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def window_bias(query: Tensor, key: Tensor, left: int | None, right: int | None) -> Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.bridge import unsupported
+from gputwin._pytorch.errors import unsupported
 from gputwin._pytorch.ops import limits
 from gputwin._pytorch.ops.attention.compute import joined, seed_number
 from gputwin._pytorch.ops.attention.sequences import (

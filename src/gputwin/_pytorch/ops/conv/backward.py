@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gputwin._pytorch.layouts import all_but_channels
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import tf32
-from gputwin._pytorch.ops.conv.compute import Geometry, Sizes, cudnn_layout, is_depthwise
+from gputwin._pytorch.ops.conv.compute import Geometry, cudnn_layout, is_depthwise
 from gputwin._pytorch.ops.conv.costs import convolution
 from gputwin._pytorch.ops.conv.native import columns_size, is_pointwise
 from gputwin._pytorch.ops.conv.plans import Search, Settings, describe
@@ -80,11 +81,7 @@ class _Call:
         scratch.alloc_results(_BIAS)
         if self.wanted[_BIAS]:
             grad = meta_tensor(self.grad.shape, self.grad.dtype) if contiguous else self.grad
-            sum_scratch(scratch, grad, _all_but_channels(grad))
-
-
-def _all_but_channels(grad: Tensor) -> Sizes:
-    return [0, *range(2, grad.dim())]
+            sum_scratch(scratch, grad, all_but_channels(grad))
 
 
 @family.kernel("convolution_backward.default")
@@ -115,7 +112,7 @@ def _backward(
                 gradients(rounded if data else grad_output, [True, False, False])[_INPUT],
                 gradients(rounded if filter_ else grad_output, [False, True, False])[_WEIGHT],
             ]
-        grad_bias = grad_output.sum(_all_but_channels(grad_output)) if of_bias else None
+        grad_bias = grad_output.sum(all_but_channels(grad_output)) if of_bias else None
     # The CPU's kernels choose their gradients' layout by other rules.
     laid_out = (None if g is None else g.contiguous(memory_format=call.layout) for g in grads)
     return *laid_out, grad_bias

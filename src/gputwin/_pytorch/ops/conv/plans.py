@@ -12,11 +12,13 @@ from torch import Tensor
 
 from gputwin._cudnn.process import UnavailableError
 from gputwin._cudnn.questions import Convolution, Direction, Plan
-from gputwin._pytorch.bridge import BRIDGE, caveat, users_place
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat, users_place
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import cudnn_library, tf32
 from gputwin._pytorch.ops.conv.compute import Geometry
 from gputwin._pytorch.ops.rules import Target
+from gputwin._pytorch.ops.rules.dtypes import dtype_name
 from gputwin._runtime.errors import handling_out_of_memory
 from gputwin._runtime.runtime import RUNTIME
 
@@ -55,7 +57,7 @@ def describe(
         x, w, y = ((*shape[:2], 1, shape[2]) for shape in (x, w, y))
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     return Convolution(
-        *(direction, cudnn_library.dtype_name(dtype), x, w, y),
+        *(direction, dtype_name(dtype), x, w, y),
         tuple(_alignment(one, layout) for one in operands),
         layout != torch.contiguous_format,
         *(stride, padding, dilation),

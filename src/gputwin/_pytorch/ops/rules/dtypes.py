@@ -20,9 +20,13 @@ def type_name(tensor: Tensor) -> str:
 
 def timed_dtype(dtype: torch.dtype, allow_tf32: bool = False) -> str:
     """The format of `_timing/kernels.py` in which a product of such numbers is computed."""
-    name = str(dtype.to_real() if dtype.is_complex else dtype).removeprefix("torch.")
+    name = dtype_name(dtype.to_real() if dtype.is_complex else dtype)
     if name == "float32" and allow_tf32:
         return "tf32"
     if not (dtype.is_floating_point or dtype.is_complex):
         return "int8" if dtype.itemsize == 1 else "float32"
     return name.partition("_")[0]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from gputwin._drivers.protocol import DriverError, Status
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops.rules import passes
 from gputwin._pytorch.ops.rules.binding import ContiguousCopies, Operator, Outs, Unbound
@@ -139,7 +140,7 @@ class Family:
         self._declare(operators, "route", route)
 
     def primitive(self, primitive: Primitive, operator: str) -> None:
-        """The kernel is one of those in `native/dispatch/primitives.h`."""
+        """The kernel is one of those in `native/kernels/primitives.h`."""
         self._declare([operator], "primitive", primitive)
 
     def unlisted(self, *operators: str) -> None:

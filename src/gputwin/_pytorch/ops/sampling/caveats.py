@@ -1,6 +1,6 @@
 """What a run says when its random numbers are not the card's."""
 
-from gputwin._pytorch.bridge import caveat, users_place
+from gputwin._pytorch.errors import caveat, users_place
 
 
 def note_other_numbers(source: str) -> None:

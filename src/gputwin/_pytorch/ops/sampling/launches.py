@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.openmp import parallel_region
+from gputwin._pytorch.ops.limits import INT_MAX
 from gputwin._pytorch.ops.rules import Target, ceil_div, require, type_name
 from gputwin._pytorch.ops.sampling.library import DTYPES, Distribution, kernels
 from gputwin._units import round_up
@@ -22,7 +23,6 @@ FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64}
 ALL_TYPES = frozenset(DTYPES) - {torch.uint16, torch.uint32, torch.uint64}
 
 _BLOCK = 256
-_INT32_MAX = 2**31 - 1
 
 
 def grid_threads(target: Target, elements: int) -> int:
@@ -85,7 +85,7 @@ def _split(part: _Part, itemsize: int) -> Iterator[_Part]:
     """As `with_32bit_indexing`: halve the longest extent until 32 bits can address each part."""
     start, sizes, strides = part
     extents = [(size - 1) * stride * itemsize for size, stride in zip(sizes, strides, strict=True)]
-    if sum(extents) < _INT32_MAX and math.prod(sizes) <= _INT32_MAX:
+    if sum(extents) < INT_MAX and math.prod(sizes) <= INT_MAX:
         yield part
         return
     dim = extents.index(max(extents))
@@ -108,7 +108,7 @@ def increment(target: Target, tensor: Tensor, width: int | None = None) -> int:
 def _fill(
     target: Target, tensor: Tensor, width: int, kernel: Callable[..., None], *parameters: float
 ) -> None:
-    if tensor.is_contiguous() and tensor.nbytes <= _INT32_MAX and not tensor.is_neg():
+    if tensor.is_contiguous() and tensor.nbytes <= INT_MAX and not tensor.is_neg():
         _launch(target, tensor, width, kernel, parameters, *native.random_state())
         return
     refuse_overlap(tensor)

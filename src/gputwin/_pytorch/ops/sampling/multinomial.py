@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.bridge import caveat, users_place
+from gputwin._pytorch.errors import caveat, users_place
 from gputwin._pytorch.native import bridge as native
+from gputwin._pytorch.ops.limits import LARGEST_GRID_YZ
 from gputwin._pytorch.ops.reductions import reduce_scratch, sum_scratch
 from gputwin._pytorch.ops.rules import (
     HALF_TYPES,
@@ -28,7 +29,6 @@ from gputwin._units import round_up
 family = Family()
 
 _BLOCK = 128
-_GRID_ROWS = 65535
 
 family.device_assert(r"probability tensor contains|invalid multinomial distribution")
 
@@ -46,7 +46,7 @@ def _noise_dtype(target: Target, weights: Tensor) -> torch.dtype:
 @family.draws("multinomial", rename={"weights": "self"})
 def _increment(target: Target, weights: Tensor, num_samples: int, replacement: bool) -> int:
     if _searches(num_samples, replacement):
-        return 4 * ceil_div(math.prod(weights.shape[:-1]), _GRID_ROWS)
+        return 4 * ceil_div(math.prod(weights.shape[:-1]), LARGEST_GRID_YZ)
     noise = torch.empty_like(weights, dtype=_noise_dtype(target, weights), device="meta")
     return increment(target, noise)
 
@@ -107,7 +107,7 @@ def _search(rows: Tensor, num_samples: int) -> Tensor:
         )
     seed, offset = native.random_state()
     draws = rows.new_empty(len(rows), num_samples, dtype=torch.float32)
-    for call, part in enumerate(draws.split(_GRID_ROWS)):
+    for call, part in enumerate(draws.split(LARGEST_GRID_YZ)):
         grid = len(part), num_samples, round_up(num_samples, _BLOCK)
         kernels().first_uniforms(seed, offset + 4 * call, *grid, part.data_ptr())
     found = torch.searchsorted(rows.cumsum(1), draws.to(rows.dtype))

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from gputwin._pytorch.bridge import BRIDGE, caveat
+from gputwin._pytorch.bridge import BRIDGE
+from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.patcher import wrap
 from gputwin._runtime.record import TIME_VARIABLE, Prediction

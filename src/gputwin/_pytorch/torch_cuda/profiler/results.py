@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.autograd import DeviceType
 
-from gputwin._pytorch.bridge import unsupported
+from gputwin._pytorch.errors import unsupported
 from gputwin._pytorch.torch_cuda.profiler import chrome_trace
 from gputwin._pytorch.torch_cuda.profiler.timeline import (
     MARKER,

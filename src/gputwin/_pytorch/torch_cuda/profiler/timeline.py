@@ -23,7 +23,7 @@ from gputwin._timing.entries import (
 from gputwin._timing.kernels import HostCopy, PeerCopy
 from gputwin._timing.speeds import speeds_of
 
-MARKER = "gputwin#"  # `native/work/launch_log.h` adds the entry's place to it.
+MARKER = "gputwin#"  # `native/runtime/launch_log.h` adds the entry's place to it.
 _FIRST_CORRELATION = 1 << 30  # Apart from the ids of operators.
 _DEFAULT_STREAM = 7  # As CUPTI numbers it.
 _LAUNCH_SHARE = 0.4  # Of the host's time for an operator, that which `cudaLaunchKernel` takes.

@@ -10,7 +10,7 @@
 
 #include "python/call_site.h"
 #include "runtime/devices.h"
-#include "work/launch_log.h"
+#include "runtime/launch_log.h"
 
 namespace gputwin {
 

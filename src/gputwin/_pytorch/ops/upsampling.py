@@ -1,12 +1,11 @@
-"""Padding, upsampling and grid sampling."""
+"""Upsampling, as `interpolate` does it."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.bridge import caveat, users_place
+from gputwin._pytorch.errors import caveat, users_place
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import limits
 from gputwin._pytorch.ops.rules import Family, Operator, Scratch, Target, ceil_div, passes, require
@@ -15,51 +14,6 @@ from gputwin._timing.kernels import Kernel, MemoryBound
 family = Family()
 aten = torch.ops.aten
 
-# Padding
-
-family.ignores(
-    ["self"], *(f"{kind}_pad{n}d_backward" for kind in ("reflection", "replication") for n in "123")
-)
-
-family.contiguous_results(
-    *("reflection_pad2d.default", "reflection_pad2d_backward.default"),
-    *("reflection_pad3d.out", "reflection_pad3d_backward.grad_input"),
-    *("replication_pad2d.out", "replication_pad2d_backward.default"),
-    *("replication_pad3d.out", "replication_pad3d_backward.default"),
-)
-family.scratch_copies(
-    ["self"], "reflection_pad1d.out", "reflection_pad2d.default", "reflection_pad3d.out"
-)
-family.scratch_copies(
-    ["grad_output"], "reflection_pad1d_backward.grad_input", "reflection_pad2d_backward.default"
-)
-for _name in "replication_pad1d", "replication_pad2d", "replication_pad3d":
-    family.nondeterministic(f"{_name}_backward_cuda", f"{_name}_backward")
-for _name in "reflection_pad1d", "reflection_pad3d":
-    family.nondeterministic(f"{_name}_backward_out_cuda", f"{_name}_backward")
-
-
-@family.launch_limits("reflection_pad1d.out", "reflection_pad2d", "reflection_pad3d.out")
-@family.launch_limits("replication_pad2d.out")
-@family.launch_limits("reflection_pad3d_backward.grad_input", rename={"self": "grad_output"})
-def _pad_limits(self: Tensor) -> None:
-    limits.require_32_bit_indices("input", self)
-
-
-@family.launch_limits("reflection_pad1d_backward.grad_input")
-def _reflection_backward_limits(target: Target, grad_output: Tensor) -> None:
-    if target.profile.limits.reflection_pad1d_backward:
-        limits.require_32_bit_indices("input", grad_output)
-        limits.require_grid("reflection padding", y=max(grad_output.shape[:-1], default=1))
-
-
-@family.launch_limits("replication_pad2d_backward", "replication_pad3d_backward")
-def _replication_backward_limits(grad_output: Tensor, self: Tensor) -> None:
-    limits.require_32_bit_indices("input", self)
-    limits.require_32_bit_indices("output gradient", grad_output)
-
-
-# Upsampling
 
 _FEWEST_CHANNELS = 4  # With fewer, the channels-last kernels are not used.
 
@@ -109,12 +63,8 @@ def _require_under_int_max(kernel: str, **tensors: Tensor) -> None:
 
 @family.launch_limits("upsample_nearest1d.out", "_upsample_nearest_exact1d.out")
 def _nearest1d_limits(out: Tensor) -> None:
-    require(
-        out.numel() <= limits.INT_MAX,
-        "Expected output.numel() <= std::numeric_limits<int32_t>::max() to be true, but got false."
-        "  (Could this error message be improved?  If so, please report an enhancement request to "
-        "PyTorch.)",
-    )
+    fits = out.numel() <= limits.INT_MAX
+    limits.expect({"output.numel() <= std::numeric_limits<int32_t>::max()": fits})
 
 
 @family.launch_limits("upsample_nearest2d.out", "_upsample_nearest_exact2d.out")
@@ -192,48 +142,7 @@ def _antialiased_limits(
         )
 
 
-# Grid sampling. cuDNN's sampler is bilinear, pads with zeros and aligns corners.
-
-_BILINEAR, _BICUBIC = 0, 2
-_ZEROS, _BORDER = 0, 1
-_OUTSIDE = -100.0
-
-for _name in "grid_sampler_2d", "grid_sampler_3d":
-    family.nondeterministic(f"{_name}_backward_cuda", f"{_name}_backward")
-    family.widen(_name, f"{_name}_backward")
-family.widen("cudnn_grid_sampler", "cudnn_grid_sampler_backward")
-
-
-@family.kernel("grid_sampler_2d.default", "grid_sampler_2d_backward.default")
-@family.kernel("grid_sampler_3d.default", "grid_sampler_3d_backward.default")
-def _grid_sampler(
-    operator: Operator, grid: Tensor, interpolation_mode: int, padding_mode: int, **others: Any
-) -> Any:
-    """`compute_coordinates` puts NaN outside the input or at its first edge. The CPU gives NaN."""
-    if not grid.is_meta and interpolation_mode != _BICUBIC and not grid.sum().isfinite():
-        low = _OUTSIDE if padding_mode == _ZEROS else -1.0
-        grid = grid.nan_to_num(low, 1.0 if padding_mode == _BORDER else low, low)
-    return operator(
-        grid=grid, interpolation_mode=interpolation_mode, padding_mode=padding_mode, **others
-    )
-
-
-@family.kernel("cudnn_grid_sampler")
-def _cudnn_grid_sampler(self: Tensor, grid: Tensor) -> Tensor:
-    return aten.grid_sampler_2d(self, grid, _BILINEAR, _ZEROS, align_corners=True)
-
-
-@family.kernel("cudnn_grid_sampler_backward")
-def _cudnn_grid_sampler_backward(self: Tensor, grid: Tensor, grad_output: Tensor) -> Any:
-    return aten.grid_sampler_2d_backward(
-        grad_output, self, grid, _BILINEAR, _ZEROS, align_corners=True, output_mask=[True, True]
-    )
-
-
-family.cost_of_one_pass(
-    "resample", "upsample_*", "_upsample_*", "reflection_pad*", "replication_pad*"
-)
-family.cost_of_one_pass("resample", "grid_sampler_*", "cudnn_grid_sampler*")
+family.cost_of_one_pass("resample", "upsample_*", "_upsample_*")
 
 
 @family.cost("upsample_linear1d.out", "upsample_bilinear2d.out", "upsample_trilinear3d.out")

@@ -2,7 +2,7 @@
 // the result's shape on the device cost more than all the rest. Other calls go to `Operator`.
 #pragma once
 
-#include "dispatch/operator.h"
+#include "kernels/operator.h"
 
 namespace gputwin {
 

@@ -4,7 +4,7 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "dispatch/operator.h"
+#include "kernels/operator.h"
 
 namespace gputwin {
 
