@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,12 @@ from gputwin._pytorch.environment import share_cores
 from gputwin._runtime.runtime import RUNTIME, Runtime
 
 share_cores()
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, which takes half a second if it goes through the imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

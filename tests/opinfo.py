@@ -16,6 +16,7 @@ if __name__ == "__main__":
     gputwin.activate("h100")  # A card that has every kernel.
 
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -47,6 +48,8 @@ EXCEPTIONS = {
 UNINITIALISED = "empty", "new_empty"
 # In narrow dtypes these have ties, or round otherwise. `test_corner_values.py` has their values.
 DIFFER_BY_RULE = "sort", "argsort", "topk", "mode", "linspace"
+# It inspects the whole stack for each operator, which under pytest takes far longer than the test.
+common_utils.extract_test_fn = lambda: None
 OPERATORS = {op.full_name: op for op in op_db if op.supported_dtypes("cuda")}
 
 

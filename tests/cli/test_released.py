@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import DATA, gputwin
 
-from gputwin._checks import findings
+from gputwin._checks.ignores import ignores
 
 RELEASED = DATA / "released"
 COMMANDS = {
@@ -61,5 +61,5 @@ def test_a_released_snapshot_replays_to_the_released_figures(tmp_path):
 
 
 def test_released_settings_are_read_whole():
-    rules = [(rule.kind, rule.glob) for rule in findings.ignores([], str(RELEASED))]
+    rules = [(rule.kind, rule.glob) for rule in ignores([], str(RELEASED))]
     assert rules == [("memory-growth", "*"), ("stream-race", "legacy/*.py")]

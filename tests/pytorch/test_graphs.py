@@ -87,7 +87,10 @@ def test_each_replay_draws_the_numbers_that_eager_mode_would():
         torch.manual_seed(1), own.manual_seed(2)
         return [call().tolist() for _ in range(2)]
 
-    graph, drawn = captured(draw)
+    graph = torch.cuda.CUDAGraph()
+    graph.register_generator_state(own)
+    with torch.cuda.graph(graph):
+        drawn = draw()
     first, second = series(lambda: graph.replay() or drawn)
     assert first != second and [first, second] == series(draw)
 

@@ -223,7 +223,7 @@ def test_a_tensor_is_filled_in_the_order_of_its_memory_and_its_gaps_are_kept(sma
 
 
 def test_a_tensor_that_32_bits_cannot_address_is_filled_in_halves(small_card, monkeypatch):
-    monkeypatch.setattr(launches, "_INT32_MAX", 1000)
+    monkeypatch.setattr(launches, "INT_MAX", 1000)
     halves = by_grid(tuple, 4, 150, first_call=1) + by_grid(tuple, 4, 151, first_call=2)
     assert torch.equal(empty(301).uniform_().cpu(), unit(halves)) and moved() == 12
 
@@ -354,7 +354,7 @@ def test_multinomial_divides_the_weights_by_exponential_noise(small_card):
 
 
 def test_multinomial_with_replacement_has_a_thread_for_each_sample(small_card, monkeypatch):
-    monkeypatch.setattr(multinomial, "_GRID_ROWS", 2)
+    monkeypatch.setattr(multinomial, "LARGEST_GRID_YZ", 2)
     weights = torch.tensor([0.0, 2, 0, 4, 2, 0], device="cuda")
     words = [[curand4(row % 2 * 256 + n, row // 2)[0] for n in range(130)] for row in range(3)]
     expected = 1 + 2 * (unit(words) > 0.25) + (unit(words) > 0.75)
