@@ -37,3 +37,23 @@ def test_a_destructor_that_runs_as_a_generator_ends_gets_the_callers_stack():
         print({stack.frames()[-1][2] for stack in seen}, len(seen))
     """
     assert output(python(code)) == "{'<module>'} 50"
+
+
+def test_a_destructor_that_runs_as_a_generator_is_made_leaves_its_unfinished_frame_alone():
+    code = """
+        import functools, gc
+        from gputwin._runtime.allocator.stacks import Stacks
+        stacks, seen = Stacks(), []
+        class Cycle:
+            __del__ = functools.partial(next, map(seen.append, iter(stacks.current, None)))
+        def generator():
+            yield 1
+        for threshold in range(1, 20):
+            gc.set_threshold(threshold)
+            cycle = Cycle()
+            cycle.itself = cycle
+            del cycle
+            made = [generator() for _ in range(30)]
+        print(len(seen) > 5, "generator" in {stack.frames()[0][2] for stack in seen})
+    """
+    assert output(python(code)) == "True False"

@@ -16,16 +16,12 @@ PACKAGE: Final = os.path.dirname(_system.__file__) + os.sep
 _HERE: Final = os.path.join(PACKAGE, "_runtime", "allocator")
 _DEEPEST: Final = 128
 _MOST_NODES: Final = 200_000
-_get_frame: Final = sys._getframe
 _frame_address: Final[Any] = ctypes.PYFUNCTYPE(ctypes.c_void_p)(
     ("PyEval_GetFrame", ctypes.pythonapi)
 )
 _object_at: Final[Any] = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(
     ("Py_NewRef", ctypes.pythonapi)
 )
-# From Python 3.12, `sys._getframe` takes its caller for Python code. Called from a destructor while
-# a function returns, it reads the interpreter's half-built entry frame instead, and crashes.
-_GETFRAME_IS_SAFE: Final = not COMPILED or sys.hexversion < 0x030C0000
 
 
 class Stack:
@@ -111,14 +107,13 @@ class Stacks:
 
 
 def _innermost_frame() -> FrameType | None:
-    """None in a thread that runs no Python."""
-    if not _GETFRAME_IS_SAFE:
-        address = _frame_address()
-        return _object_at(address) if address else None
-    try:
-        return _get_frame()
-    except ValueError:
-        return None
+    """None in a thread that runs no Python.
+
+    `sys._getframe` takes its caller for Python code. A destructor can come here while a frame is
+    being built or taken down, as when a generator is made, and it would then corrupt that frame.
+    """
+    address = _frame_address()
+    return _object_at(address) if address else None
 
 
 def current_frames() -> dict[int, FrameType]:
