@@ -48,7 +48,7 @@ EXCEPTIONS = {
 UNINITIALISED = "empty", "new_empty"
 # In narrow dtypes these have ties, or round otherwise. `test_corner_values.py` has their values.
 DIFFER_BY_RULE = "sort", "argsort", "topk", "mode", "linspace"
-# It inspects the whole stack for each operator, which under pytest takes far longer than the test.
+# It inspects the whole stack for each operator, which is slow under pytest.
 common_utils.extract_test_fn = lambda: None
 OPERATORS = {op.full_name: op for op in op_db if op.supported_dtypes("cuda")}
 
