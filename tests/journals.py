@@ -18,8 +18,9 @@ def explained(folder, definitions, calls, exit_code=0):
     lines += [
         f"torch.cuda.set_device({n}); {c}; gc.collect()" for n, c in enumerate(calls.values())
     ]
-    # From torch 2.15, each product has a workspace of its own, which would be a small model's peak.
-    variables = {FOLDER_VARIABLE: folder, "CUBLAS_WORKSPACE_CONFIG": ":16:8"}
+    # Workspaces of the usual sizes would be much of a small model's peak.
+    workspaces = {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": 128}
+    variables = {FOLDER_VARIABLE: folder, **workspaces}
     done = call(sys.executable, script(folder, "\n".join(lines)), env=variables)
     assert done.returncode == exit_code, done.stderr
     (record,) = read_records(str(folder))

@@ -18,6 +18,7 @@ if __name__ == "__main__":
 import torch
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -49,7 +50,7 @@ UNINITIALISED = "empty", "new_empty"
 # In narrow dtypes these have ties, or round otherwise. `test_corner_values.py` has their values.
 DIFFER_BY_RULE = "sort", "argsort", "topk", "mode", "linspace"
 # It inspects the whole stack for each operator, which is slow under pytest.
-common_utils.extract_test_fn = lambda: None
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 OPERATORS = {op.full_name: op for op in op_db if op.supported_dtypes("cuda")}
 
 

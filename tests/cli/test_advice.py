@@ -113,8 +113,7 @@ def savings(run):
 @pytest.mark.parametrize(("job", "change"), CHANGES)
 def test_a_change_saves_about_what_was_said_and_is_not_advised_again(runs, job, change):
     saved = runs[job].playback.peak_allocated - runs[job, change].playback.peak_allocated
-    workspace = MIB  # Up to torch 2.11, recomputing on autograd's thread takes one for cuBLASLt.
-    assert 0.85 * saved <= savings(runs[job])[change] <= 1.05 * saved + workspace
+    assert 0.85 * saved <= savings(runs[job])[change] <= 1.05 * saved
     assert change not in savings(runs[job, change])
 
 

@@ -39,7 +39,7 @@ def needs_triton(case):
 
 def group_of(case):
     """Cases with the same answer share a launcher."""
-    return needs_triton(case), case["gpus"], case.get("memory", "80GiB")
+    return needs_triton(case), case["gpus"], case.get("memory")
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def endings(tmp_path_factory):
         folder, (_, gpus, memory) = tmp_path_factory.mktemp("bugs"), group
         names = [case["name"] for case in CASES if group_of(case) == group]
         job = json.dumps([{name: str(DATA / f"bugs/{name}.py") for name in names}, arguments])
-        flags = "--gpus", gpus, "--memory", memory
+        flags = "--gpus", gpus, *(["--memory", memory] if memory else [])
         done, report = reported(folder, RUNNER, *flags, input=job, cwd=folder)
         is_error = any(finding["severity"] == "error" for finding in report["findings"])
         assert done.returncode == 3 * is_error, done.stderr
