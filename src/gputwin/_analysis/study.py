@@ -8,7 +8,7 @@ from gputwin._analysis.explanation import Explainer, Line, Moment
 from gputwin._analysis.playback import Playback
 from gputwin._analysis.replay import Advance
 from gputwin._analysis.trace import parse_settings
-from gputwin._analysis.trials import CANDIDATES, Outcome, try_settings
+from gputwin._analysis.trials import CANDIDATES, SettingsOutcome, try_settings
 from gputwin._runtime.allocator.behaviour import TieBreak
 
 MOST_FAILURES = 20
@@ -64,7 +64,9 @@ def candidates(playback: Playback) -> list[str]:
     return [recorded, *(text for text in CANDIDATES if not _same(text, recorded))]
 
 
-def failures(explainer: Explainer, outcomes: Sequence[Outcome] | None = None) -> list[Failure]:
+def failures(
+    explainer: Explainer, outcomes: Sequence[SettingsOutcome] | None = None
+) -> list[Failure]:
     playback = explainer.playback
     if not playback.failures:
         return []
@@ -88,7 +90,7 @@ def failures(explainer: Explainer, outcomes: Sequence[Outcome] | None = None) ->
     return list(found.values())
 
 
-def summarize(playback: Playback, outcomes: Iterable[Outcome], advance: Advance) -> Replay:
+def summarize(playback: Playback, outcomes: Iterable[SettingsOutcome], advance: Advance) -> Replay:
     trace = playback.trace
     placements = sum(life.born >= trace.start for life in playback.lives)
     reproduced = 0
@@ -105,7 +107,7 @@ def summarize(playback: Playback, outcomes: Iterable[Outcome], advance: Advance)
     return Replay(placements, reproduced, trace.warm, trace.settings, trials, best)
 
 
-def _trial(playback: Playback, outcome: Outcome) -> Trial:
+def _trial(playback: Playback, outcome: SettingsOutcome) -> Trial:
     trace, failed = playback.trace, bool(playback.failures)
     served = outcome.completed and len(outcome.rescued) == len(playback.failures)
     return Trial(

@@ -19,7 +19,7 @@ CANDIDATES = (
 )
 
 
-class Outcome(NamedTuple):
+class SettingsOutcome(NamedTuple):
     settings: str
     peak_reserved: int
     completed: bool  # Every allocation that succeeded in the trace did so here.
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 def try_settings(
     playback: Playback, settings: str, capacity: int | None, advance: Advance
-) -> Outcome:
+) -> SettingsOutcome:
     """From an empty device.
 
     With no capacity, the rows before a recorded failure get the memory that was available at it.
@@ -57,8 +57,8 @@ def try_settings(
                         del rooms[-1:]
                         replayer.driver.capacity = capacity or BOUNDLESS
     except OutOfMemoryError:
-        return Outcome(settings, reserved.peak, False, rescued)
-    return Outcome(settings, reserved.peak, True, rescued)
+        return SettingsOutcome(settings, reserved.peak, False, rescued)
+    return SettingsOutcome(settings, reserved.peak, True, rescued)
 
 
 def least_reserved(playback: Playback, settings: str, row: int) -> int:

@@ -87,11 +87,17 @@ class Guard:
                 return None
         return carrying.paths_of(lost)
 
-    def settle(self, real_until: int | None, keep_results: bool) -> settling.Outcome:
+    def settle(self, real_until: int | None, keep_results: bool) -> settling.Settlement:
         """Close the view, and change the real files as far as that is allowed."""
         caches, changes = Caches(self._cwd, self._records, real_until), self.view.changes()
         self.view.close()
         withheld, caveats = self._unfetched.settle(changes, self._writable)
-        rules = settling.Rules(self._cwd, self._writable, caches, withheld, keep_results)
-        outcome = settling.settle(changes, rules, self._rename_log)
+        outcome = settling.settle(
+            changes,
+            writable=self._writable,
+            caches=caches,
+            withheld=withheld,
+            results_under=self._cwd if keep_results else None,
+            rename_log=self._rename_log,
+        )
         return outcome._replace(caveats=caveats + self.view.caveats + outcome.caveats)

@@ -4,13 +4,12 @@ import os
 import sys
 from typing import Any
 
+from gputwin._files import preload
 from gputwin._imports import when_imported
-
-PRELOAD_LIBRARY = "gputwin-preload.so"
 
 
 def patch() -> None:
-    if PRELOAD_LIBRARY in os.environ.get("LD_PRELOAD", ""):
+    if preload.is_loaded():
         when_imported("safetensors", _patch_safetensors)
 
 

@@ -14,22 +14,25 @@ from gputwin._files.mounts import is_within
 _MOST_FAILURES = 5
 
 
-class Outcome(NamedTuple):
+class Settlement(NamedTuple):
     discarded: list[Change]  # Of a folder that went whole, only the folder.
     caveats: list[str]
 
 
-class Rules(NamedTuple):
-    cwd: str
-    writable: list[str]
-    caches: Caches
-    withheld: Collection[str]  # Stubs of weights, and what would vouch for them.
-    keep_results: bool
+def settle(
+    changes: list[Change],
+    *,
+    writable: list[str],
+    caches: Caches,
+    withheld: Collection[str],
+    results_under: str | None,
+    rename_log: str,
+) -> Settlement:
+    """Carry out what the user allowed, and keep what is new in caches.
 
-
-def settle(changes: list[Change], rules: Rules, rename_log: str) -> Outcome:
-    """Carry out what the user allowed, and keep what is new in caches, and maybe in logs."""
-    cwd, writable, caches, withheld, keep_results = rules
+    `withheld` has the stubs of weights, and what would vouch for them. With `results_under`, the
+    working directory, new logs and results are kept too.
+    """
     allowed, cached, others = [], [], []
     for change in changes:
         if change.path in withheld:
@@ -43,7 +46,7 @@ def settle(changes: list[Change], rules: Rules, rename_log: str) -> Outcome:
             others.append(change)
     new = [c for c in cached if c.kind == Kind.CREATED and c.copy and not is_folder(c.copy)]
     kept = [change for change in new if caches.may_keep(change)]
-    kept += keeping.logs_and_results(others, cwd) if keep_results else []
+    kept += keeping.logs_and_results(others, results_under) if results_under else []
     kept = [change for change in kept if change.path not in withheld]
     # Nobody misses a cache's locks, folders or bytecode.
     notable = others + [
@@ -65,7 +68,7 @@ def settle(changes: list[Change], rules: Rules, rename_log: str) -> Outcome:
                 done.add(change.path)
             except OSError as error:
                 failures.append(f"The change to {change.path} is lost: {error.strerror}")
-    return Outcome(_outermost(notable, done), failures[:_MOST_FAILURES])
+    return Settlement(_outermost(notable, done), failures[:_MOST_FAILURES])
 
 
 def _is_empty(change: Change) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from gputwin._runtime.runtime import RUNTIME
 
+_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _actions: list[Callable[[Any], None]] = []
 _must_see_compiled: list[Callable[[Any], None]] = []
 _unfinished: list[dict[Any, None]] = []  # For each open `as_one_step`, the optimizers that ran.
@@ -23,14 +24,17 @@ def after_each_step(action: Callable[[Any], None], *, even_if_traced: bool = Tru
         _must_see_compiled.append(action)
 
 
+def steps_of(optimizer: Any) -> int:
+    """How many it has made since the first call of `after_each_step`."""
+    return _counts.get(optimizer, 0)
+
+
 def tell_schedule() -> None:
     """The time that a report gives is that of one step."""
-    counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def note_step(optimizer: Any) -> None:
-        counts[optimizer] = counts.get(optimizer, 0) + 1
         if RUNTIME.initialized and (schedule := RUNTIME.session().monitor.schedule):
-            schedule.note_optimizer_step(counts[optimizer])
+            schedule.note_optimizer_step(steps_of(optimizer))
 
     after_each_step(note_step)
 
@@ -66,5 +70,6 @@ def _note_step(optimizer: Any) -> None:
     if _unfinished:
         _unfinished[-1][optimizer] = None
         return
+    _counts[optimizer] = steps_of(optimizer) + 1
     for action in _actions:
         action(optimizer)

@@ -7,12 +7,12 @@ from gputwin._files.changes import Kind, is_folder
 from gputwin._reports.report import Discarded, Report
 
 if TYPE_CHECKING:
-    from gputwin._files.settling import Outcome
+    from gputwin._files.settling import Settlement
 
 _MOST_NAMED = 5  # For each kind of change. The report's `discarded` has them all.
 
 
-def fill(report: Report, outcome: "Outcome", new_files_matter: bool) -> None:
+def fill(report: Report, outcome: "Settlement", new_files_matter: bool) -> None:
     report.discarded = [Discarded(change.path, change.kind) for change in outcome.discarded]
     parts = []
     for kind in Kind.CHANGED, Kind.REMOVED, *[Kind.CREATED] * new_files_matter:

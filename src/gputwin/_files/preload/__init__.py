@@ -12,24 +12,28 @@ from gputwin import _compiler
 from gputwin._files import landlock
 from gputwin._files.changes import Change, Kind, compare, duplicate, is_folder, list_folder
 from gputwin._files.mounts import is_within
-from gputwin._files.safetensors_drafts import PRELOAD_LIBRARY
 from gputwin._system import SetupError
 
+_LIBRARY = "gputwin-preload.so"
 _SOURCES = Path(__file__).parent
 _FLAGS = "-std=gnu11", "-O2", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE", f"-I{_SOURCES}", "-ldl"
 _PLACEHOLDER, _UNLISTED = "/.//./.", ".gputwin-unlisted"  # As in view.h.
 
 
+def is_loaded() -> bool:
+    return _LIBRARY in os.environ.get("LD_PRELOAD", "")
+
+
 class Preload:
     def __init__(self, scratch: str, reason: str, writable: list[str]) -> None:
         """Nothing under `scratch` is copied on write. `reason` is why there is no overlay."""
-        if PRELOAD_LIBRARY in os.environ.get("LD_PRELOAD", ""):
+        if is_loaded():
             raise SetupError("without overlay mounts, one dry run cannot start inside another")
         if " " in scratch or ":" in scratch:
             raise SetupError("LD_PRELOAD cannot name a path with a space or a colon: change TMPDIR")
         self._scratch, self._writable = scratch, writable
         self.namespaces: list[int] = []
-        os.symlink(cached := _compiled(), library := os.path.join(scratch, PRELOAD_LIBRARY))
+        os.symlink(cached := _compiled(), library := os.path.join(scratch, _LIBRARY))
         os.symlink(f"{_PLACEHOLDER}/", os.path.join(scratch, "files"))
         # A process that outlives the run finds only the second name, and may then write nothing.
         names = library, *[cached] * (" " not in cached), os.environ.get("LD_PRELOAD", "")

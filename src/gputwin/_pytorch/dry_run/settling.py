@@ -12,6 +12,7 @@ from gputwin._pytorch.dry_run.repeats import Repeats
 from gputwin._pytorch.dry_run.stopping import Program
 from gputwin._pytorch.options import FIRST_STEPS, OPTIONS, Options
 from gputwin._pytorch.patcher import wrap
+from gputwin._pytorch.steps import steps_of
 from gputwin._runtime.allocator.ledger import ALLOCATED, RESERVED
 from gputwin._runtime.runtime import RUNTIME
 
@@ -115,7 +116,7 @@ class Settling:
         return [
             line
             for optimizer, line in self._created_at.items()
-            if self._program.steps_by_optimizer.get(optimizer, 0) < FIRST_STEPS
+            if steps_of(optimizer) < FIRST_STEPS
             and any(p.is_cuda for group in optimizer.param_groups for p in group["params"])
         ]
 

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from gputwin._pytorch.errors import caveat
-from gputwin._pytorch.steps import after_each_step
+from gputwin._pytorch.steps import after_each_step, steps_of
 from gputwin._runtime.allocator.stacks import Stack, Stacks
 from gputwin._runtime.places import users_line
 from gputwin._runtime.record import Progress
@@ -20,7 +19,6 @@ _LAUNCHES_TO_UNWIND = 200_000  # A `finally` clause may still evaluate or save.
 class Program:
     def __init__(self) -> None:
         self.steps = 0  # Of the optimizer that has made the most.
-        self.steps_by_optimizer: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.launches = 0  # Only a dry run counts them.
         self.on_step: list[Callable[[], None]] = []
         self.on_launches: list[Callable[[], None]] = []
@@ -82,8 +80,7 @@ class Program:
         return True
 
     def _note_step(self, optimizer: Any) -> None:
-        count = self.steps_by_optimizer[optimizer] = self.steps_by_optimizer.get(optimizer, 0) + 1
-        self.steps = max(self.steps, count)
+        self.steps = max(self.steps, steps_of(optimizer))
         RUNTIME.record.note_steps(self.steps)
         RUNTIME.record.note_time(Progress.REAL_UNTIL)
         for action in self.on_step:

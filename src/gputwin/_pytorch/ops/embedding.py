@@ -15,6 +15,7 @@ from gputwin._pytorch.ops.rules import (
     When,
     accumulator_size,
     ceil_div,
+    not_implemented,
     passes,
 )
 from gputwin._pytorch.ops.sorting import radix_sort_cost
@@ -64,9 +65,7 @@ def _bag_backward(
 @family.check("_embedding_bag_backward", when=When.HALF)
 def _check_bag_dtype(grad: Tensor, mode: int) -> None:
     if mode == _MAX and grad.dtype == torch.bfloat16:
-        raise NotImplementedError(
-            "\"embedding_bag_backward_cuda_max\" not implemented for 'BFloat16'"
-        )
+        raise NotImplementedError(not_implemented("embedding_bag_backward_cuda_max", "BFloat16"))
 
 
 def _add_sorted_rows(

@@ -11,6 +11,7 @@ from gputwin._pytorch.ops.rules import (
     Outs,
     Scratch,
     When,
+    not_implemented,
     passes,
     require,
     timed_dtype,
@@ -47,7 +48,7 @@ family.never_synchronizes("linalg_lstsq")
 @family.check("linalg_eig", "_linalg_eigvals", when=When.HALF)
 def _check_eig_dtype(self: Tensor) -> None:
     dtype = {torch.float16: "Half", torch.bfloat16: "BFloat16"}.get(self.dtype, "ComplexHalf")
-    raise NotImplementedError(f"\"linalg_eig_cuda\" not implemented for '{dtype}'")
+    raise NotImplementedError(not_implemented("linalg_eig_cuda", dtype))
 
 
 @family.check("linalg_lstsq")

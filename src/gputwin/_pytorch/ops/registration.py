@@ -12,7 +12,7 @@ from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import costs
 from gputwin._pytorch.ops.mixed_devices import DeviceCheck
 from gputwin._pytorch.ops.registry import Registry
-from gputwin._pytorch.ops.rules import Route, Scratch, Target, When
+from gputwin._pytorch.ops.rules import Route, Scratch, Target, When, not_implemented
 from gputwin._pytorch.ops.rules.binding import Arguments, Schema
 from gputwin._pytorch.ops.rules.family import Check, Rule
 
@@ -184,7 +184,7 @@ def _missing_kernels(row: Mapping[str, str]) -> MissingKernels:
     kernels = []
     for dtypes, kernel in row.items():
         name, _, dtype = kernel.rpartition(":")
-        text = f"\"{name}\" not implemented for '{dtype}'"
+        text = not_implemented(name, dtype)
         kernels.append(([getattr(torch, name) for name in dtypes.split(",")], text))
     return kernels
 

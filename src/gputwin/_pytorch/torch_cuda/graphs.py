@@ -39,7 +39,7 @@ class _CUDAGraph:
             )
         self._graph.begin(pool, capture_error_mode)
         assert self._graph.capture
-        self._register(native.default_generator(torch.cuda.current_device()))
+        self.register_generator_state(native.default_generator(torch.cuda.current_device()))
         self._graph.capture.generators = self._generators
 
     @with_torch_errors
@@ -87,9 +87,6 @@ class _CUDAGraph:
         return [self._graph.pool()]
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        self._register(generator)
-
-    def _register(self, generator: torch.Generator) -> None:
         self._generators[native.generator_state(generator)] = generator.graphsafe_get_state()
 
     def _get_rng_state_buffers(self) -> list[Any]:

@@ -4,7 +4,6 @@ from typing import Final
 
 from gputwin._runtime.allocator.journal import Journal
 from gputwin._runtime.errors import out_of_memory_is_handled
-from gputwin._system import FOLDER_VARIABLE as FOLDER_VARIABLE
 
 ALLOCATED: Final = 0
 REQUESTED: Final = 1

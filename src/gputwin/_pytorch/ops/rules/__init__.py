@@ -2,7 +2,13 @@
 
 from gputwin._pytorch.ops.rules import passes
 from gputwin._pytorch.ops.rules.binding import Operator, Outs
-from gputwin._pytorch.ops.rules.dtypes import HALF_TYPES, accumulator_size, timed_dtype, type_name
+from gputwin._pytorch.ops.rules.dtypes import (
+    HALF_TYPES,
+    accumulator_size,
+    not_implemented,
+    timed_dtype,
+    type_name,
+)
 from gputwin._pytorch.ops.rules.family import (
     Family,
     HostAccess,
@@ -31,6 +37,7 @@ __all__ = [
     "accumulator_size",
     "ceil_div",
     "meta_tensor",
+    "not_implemented",
     "passes",
     "require",
     "timed_dtype",

@@ -18,6 +18,11 @@ def type_name(tensor: Tensor) -> str:
     return str(tensor.type()).rpartition(".")[2].removesuffix("Tensor")
 
 
+def not_implemented(kernel: str, dtype: str) -> str:
+    """The message of `AT_DISPATCH_*` for a dtype that is spelled as by `type_name`."""
+    return f"\"{kernel}\" not implemented for '{dtype}'"
+
+
 def timed_dtype(dtype: torch.dtype, allow_tf32: bool = False) -> str:
     """The format of `_timing/kernels.py` in which a product of such numbers is computed."""
     name = dtype_name(dtype.to_real() if dtype.is_complex else dtype)

@@ -15,7 +15,7 @@ from torch import Tensor
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.openmp import parallel_region
 from gputwin._pytorch.ops.limits import INT_MAX
-from gputwin._pytorch.ops.rules import Target, ceil_div, require, type_name
+from gputwin._pytorch.ops.rules import Target, ceil_div, not_implemented, require, type_name
 from gputwin._pytorch.ops.sampling.library import DTYPES, Distribution, kernels
 from gputwin._units import round_up
 
@@ -42,7 +42,7 @@ def real_width(dtype: torch.dtype) -> int:
 def dispatch(kernel: str, tensor: Tensor, dtypes: frozenset[torch.dtype]) -> None:
     """Raise the error of `AT_DISPATCH_*`, unless the tensor is empty and never gets there."""
     if tensor.dtype not in dtypes and tensor.numel():
-        raise NotImplementedError(f"\"{kernel}\" not implemented for '{type_name(tensor)}'")
+        raise NotImplementedError(not_implemented(kernel, type_name(tensor)))
 
 
 @functools.lru_cache(maxsize=256)
