@@ -10,7 +10,7 @@ from support import DATA, gputwin, output, recorded, script
 from gputwin._pytorch.bridge import BRIDGE
 
 RUNNER = f"""
-    import gc, json, sys
+    import atexit, gc, json, sys
     sys.path.insert(0, {str(Path(__file__).parents[2])!r})
     import torch
     from gputwin._pytorch.native import bridge as native
@@ -18,6 +18,7 @@ RUNNER = f"""
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # As in the recordings.
     gc.disable()
+    atexit.register(gc.freeze)  # The last collection would take over a second.
     job = json.load(sys.stdin)
     if isinstance(job, str):
         keys = "allocated", "peak_allocated", "reserved"

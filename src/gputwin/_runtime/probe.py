@@ -26,8 +26,6 @@ class Probe(Protocol):
 
     def set_capturing(self, streams: list[int], /) -> None: ...
 
-    def set_tracing(self, on: bool, /) -> None: ...
-
     def note_several_streams(self) -> None:
         """From now on, frees need their sites, and more of a kernel's indices are followed."""
 
@@ -67,6 +65,6 @@ class NoProbe:
     def _ignore(self, *arguments: object) -> None:
         pass
 
-    set_batched_stream = set_shared = set_capturing = set_tracing = _ignore
+    set_batched_stream = set_shared = set_capturing = _ignore
     note_several_streams = watch_host = _ignore
     start_schedule = _ignore

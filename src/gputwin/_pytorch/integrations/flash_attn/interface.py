@@ -252,7 +252,7 @@ def flash_attn_with_kvcache(
         if cache.stride(-1) != 1:
             raise AssertionError(f"{name} must have contiguous last dimension")
     q, k, v = map(maybe_contiguous, (q, k, v))
-    if isinstance(cache_seqlens, int):
+    if isinstance(cache_seqlens, int):  # As in 2.8.3, this is the wrong length for a paged cache.
         cache_seqlens = k_cache.new_full((len(k_cache),), cache_seqlens, dtype=torch.int32)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     tensors = q, k_cache, v_cache, k, v, cache_seqlens, rotary_cos, rotary_sin
