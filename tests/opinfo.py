@@ -169,7 +169,7 @@ def compare_sample(op, sample):
         actual, expected = ((results, grads[:3]) for results, grads in (actual, expected))
     by_value = not randomness.drawn and not op.name.startswith(UNINITIALISED)
     if op.name in DIFFER_BY_RULE:
-        dtype = sample.kwargs["dtype"] if op.name == "linspace" else sample.input.dtype
+        dtype = expected[0].dtype if op.name == "linspace" else sample.input.dtype
         by_value = dtype in (torch.float32, torch.float64, torch.complex64)
     for got, want in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if not isinstance(want, torch.Tensor):
