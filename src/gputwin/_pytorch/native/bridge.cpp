@@ -71,7 +71,7 @@ void register_operators(std::vector<Spec> specs) {
 [[gnu::cold]] void bind_setup(py::module_& module) {
   module.def("autograd_has_started", &EngineProbe::started);
   module.def("drain_autograd_thread", &drain_autograd_thread);
-  module.def("wrap_run_backward", &wrap_run_backward);
+  module.def("wrap_run_backward", &OpenMpTeam::wrap_run_backward);
   module.def("install", &install);
   module.def("connect", [](py::object allocator, std::vector<uintptr_t> generator_states) {
     connect_allocator(allocator);
@@ -255,6 +255,7 @@ void register_operators(std::vector<Spec> specs) {
   module.def("launch", &launch_python, py::arg("name"), py::arg("run"), py::arg("reads"),
              py::arg("writes"), py::arg("skippable"), py::arg("cost") = py::none());
   module.def("set_profiling", [](bool on) { InCpuKernel::is_hidden = launch_log.profiling = on; });
+  module.def("set_tracing", [](bool on) { work_queue.tracing = on; });
   module.def("event_at", [](uintptr_t id) {
     return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(id));
   });
@@ -269,7 +270,6 @@ void register_operators(std::vector<Spec> specs) {
   module.def("set_shared", [](uintptr_t block, bool on) { work_queue.set_shared(block, on); });
   module.def("set_capturing",
              [](std::vector<int64_t> streams) { work_queue.set_capturing(streams); });
-  module.def("set_tracing", [](bool on) { work_queue.tracing = on; });
   module.def("start_schedule", [](int64_t entries) { launch_log.start(entries); });
   module.def("log_entry", [](int64_t kind, int64_t stream, int64_t value, int64_t site) {
     return launch_log.add(kind, stream, value, site);
