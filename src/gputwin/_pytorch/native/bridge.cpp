@@ -7,6 +7,7 @@
 
 #include "kernels/pointwise.h"
 #include "kernels/primitives.h"
+#include "dispatch/max_pool.h"
 #include "dispatch/stubs.h"
 #include "dispatch/tf32.h"
 #include "distributed/collectives.h"
@@ -128,7 +129,10 @@ void register_operators(std::vector<Spec> specs) {
       .value("ZERO_TENSOR", Primitive::ZeroTensor)
       .value("SET_EMPTY", Primitive::SetEmpty)
       .value("COPY", Primitive::Copy)
-      .value("RECORD_STREAM", Primitive::RecordStream);
+      .value("RECORD_STREAM", Primitive::RecordStream)
+      .value("AS_STRIDED", Primitive::AsStrided)
+      .value("VIEW", Primitive::View)
+      .value("RESHAPE_ALIAS", Primitive::ReshapeAlias);
   py::enum_<HostAccess>(module, "HostAccess")
       .value("ALWAYS", HostAccess::Always)
       .value("NEVER", HostAccess::Never)
@@ -139,6 +143,7 @@ void register_operators(std::vector<Spec> specs) {
       .def_readonly("key", &Spec::key)
       .def_readonly("route", &Spec::route)
       .def_readwrite("delegate", &Spec::delegate)
+      .def_readwrite("traced", &Spec::traced)
       .def_readwrite("plain_pointwise", &Spec::plain_pointwise)
       .def_readwrite("kernel", &Spec::kernel)
       .def_readwrite("kernel_when", &Spec::kernel_when)
@@ -206,7 +211,9 @@ void register_operators(std::vector<Spec> specs) {
   module.def("allocate_transient", torch::wrap_pybind_function([](size_t size) {
                if (size) Scratch::allocate_temporary(size);
              }));
-  module.def("round_to_tf32", torch::wrap_pybind_function_no_gil(&round_to_tf32));
+  module.def("round_to_tf32",
+             torch::wrap_pybind_function_no_gil(&KernelTrace::call<round_to_tf32>));
+  module.def("max_pool2d", torch::wrap_pybind_function_no_gil(&max_pool2d));
   module.def("suggest_memory_format",
              [](const at::Tensor& tensor) { return tensor.suggest_memory_format(); });
   module.def("widened_from", [] { return widened_from; });

@@ -235,6 +235,9 @@ class Primitive(enum.Enum):
     SET_EMPTY = ...
     COPY = ...
     RECORD_STREAM = ...
+    AS_STRIDED = ...
+    VIEW = ...
+    RESHAPE_ALIAS = ...
 
 class HostAccess(enum.Enum):
     ALWAYS = ...
@@ -244,6 +247,7 @@ class HostAccess(enum.Enum):
 class Spec:
     delegate: str
     plain_pointwise: bool
+    traced: bool
     kernel: _Rule
     kernel_when: When
     operands: tuple[int, int] | None
@@ -305,6 +309,11 @@ def allocate_transient(size: int, /) -> None:
     """Allocate a temporary of the kernel that is being launched, and free it again."""
 
 def round_to_tf32(tensor: Tensor, /) -> Tensor: ...
+def max_pool2d(
+    input: Tensor, output: Tensor, indices: Tensor, windows: list[tuple[int, int, int, int]], /
+) -> None:
+    """For float32. A window is a size, a stride, a padding and a dilation."""
+
 def suggest_memory_format(tensor: Tensor, /) -> torch.memory_format: ...
 def widened_from() -> torch.dtype | None:
     """In a kernel that gets float32 in place of half precision, the program's own dtype."""

@@ -55,6 +55,7 @@ def _forward(operator: Operator, input: Tensor, **others: Any) -> list[Any]:
     "native_batch_norm.default",
     "_native_batch_norm_legit.default",
     "_batch_norm_with_update.default",
+    traced=True,
 )
 def _forward_with_statistics(
     operator: Operator,
@@ -77,7 +78,7 @@ def _forward_with_statistics(
     return [result, mean, invstd, *reserve]
 
 
-@family.kernel("native_batch_norm_backward.default")
+@family.kernel("native_batch_norm_backward.default", traced=True)
 def _backward(
     operator: Operator, input: Tensor, weight: Tensor | None, train: bool, **others: Any
 ) -> list[Any]:
@@ -100,14 +101,16 @@ def _as_cuda_gradients(grads: Any, x: Tensor, weight: Tensor | None, training: b
 
 
 @family.kernel(
-    "cudnn_batch_norm.default", rename={"momentum": "exponential_average_factor", "eps": "epsilon"}
+    "cudnn_batch_norm.default",
+    rename={"momentum": "exponential_average_factor", "eps": "epsilon"},
+    traced=True,
 )
 def _cudnn_forward(momentum: float, eps: float, **others: Any) -> tuple[Tensor, ...]:
     result, mean, invstd = aten.native_batch_norm.default(momentum=momentum, eps=eps, **others)
     return result, mean, invstd, result.new_empty(0, dtype=torch.uint8)
 
 
-@family.kernel("cudnn_batch_norm_backward", unused=["reserveSpace"])
+@family.kernel("cudnn_batch_norm_backward", unused=["reserveSpace"], traced=True)
 def _cudnn_backward(
     input: Tensor,
     grad_output: Tensor,

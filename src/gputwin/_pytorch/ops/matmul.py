@@ -69,7 +69,7 @@ def _uses_tf32(target: Target, left: Tensor, right: Tensor) -> bool:
 
 
 def _declare_tf32(left: str, right: str, *operators: str) -> None:
-    @family.kernel(*operators, when=When.TF32)
+    @family.kernel(*operators, when=When.TF32, traced=True)
     def in_tf32(operator: Operator, target: Target, **arguments: Any) -> Any:
         if _uses_tf32(target, arguments[left], arguments[right]):
             arguments |= {name: tf32.rounded(arguments[name]) for name in (left, right)}

@@ -55,13 +55,13 @@ def _require_one_dtype(input: Tensor, weight: Tensor | None, bias: Tensor | None
 # Layer norm and RMS norm
 
 
-@family.kernel("native_layer_norm.default", when=When.HALF)
+@family.kernel("native_layer_norm.default", when=When.HALF, traced=True)
 def _layer_norm(operator: Operator, input: Tensor, **others: Any) -> tuple[Tensor, ...]:
     result, mean, rstd = call_widened(operator, input=input, **others)
     return result.to(input.dtype), mean, rstd
 
 
-@family.kernel("native_layer_norm_backward.default", when=When.HALF)
+@family.kernel("native_layer_norm_backward.default", when=When.HALF, traced=True)
 def _layer_norm_backward(
     operator: Operator, input: Tensor, weight: Tensor | None, bias: Tensor | None, **others: Any
 ) -> list[Tensor | None]:
@@ -73,7 +73,7 @@ def _last_dims(normalized_shape: list[int]) -> list[int]:
     return list(range(-len(normalized_shape), 0))
 
 
-@family.kernel("_fused_rms_norm")
+@family.kernel("_fused_rms_norm", traced=True)
 def _rms_norm(
     input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -84,7 +84,7 @@ def _rms_norm(
     return (result if weight is None else result.mul_(weight)).to(input.dtype), rstd
 
 
-@family.kernel("_fused_rms_norm_backward")
+@family.kernel("_fused_rms_norm_backward", traced=True)
 def _rms_norm_backward(
     grad_out: Tensor,
     input: Tensor,
@@ -149,12 +149,12 @@ def _group_norm_layout(target: Target, x: Tensor) -> torch.memory_format:
     return native.suggest_memory_format(x) if keeps else torch.contiguous_format
 
 
-@family.kernel("native_group_norm.default")
+@family.kernel("native_group_norm.default", traced=True)
 def _group_norm(operator: Operator, target: Target, input: Tensor, **others: Any) -> Any:
     return operator(input.contiguous(memory_format=_group_norm_layout(target, input)), **others)
 
 
-@family.kernel("native_group_norm_backward.default")
+@family.kernel("native_group_norm_backward.default", traced=True)
 def _group_norm_backward(
     operator: Operator, target: Target, grad_out: Tensor, input: Tensor, **others: Any
 ) -> Any:

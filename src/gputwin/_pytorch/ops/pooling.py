@@ -1,16 +1,31 @@
 """Pooling. Few of these kernels take channels-last tensors as they are."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops import limits
-from gputwin._pytorch.ops.rules import Family, Outs, Scratch, Target, ceil_div, passes, require
+from gputwin._pytorch.ops.rules import (
+    HALF_TYPES,
+    Family,
+    Operator,
+    Outs,
+    Scratch,
+    Target,
+    ceil_div,
+    passes,
+    require,
+)
 from gputwin._timing.kernels import Kernel
 
 family = Family()
+aten = torch.ops.aten
+
+_POOLED_IN_FLOAT32 = torch.float32, *HALF_TYPES
+_FEW_ELEMENTS = 1 << 14
 
 family.ignores(
     ["self"],
@@ -29,6 +44,27 @@ for _name in (
 
 family.scratch_copies(["self"], "avg_pool3d.out")
 family.scratch_copies(["grad_output"], "avg_pool3d_backward.grad_input")
+
+
+@family.kernel("max_pool2d_with_indices.out")
+def _max_pool2d(
+    operator: Operator, self: Tensor, out: Tensor, indices: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """The CPU's results, sooner. The functional form gives this its `out` and `indices`."""
+    usual = self.is_cpu and self.dim() == 4 and self.dtype == out.dtype in _POOLED_IN_FLOAT32
+    if usual and _FEW_ELEMENTS < self.numel() <= limits.INT_MAX and indices.dtype == torch.int64:
+        # With no samples, the CPU's kernel only checks the arguments.
+        shape = len(self), *aten.max_pool2d_with_indices.default(self[:0], **options)[0].shape[1:]
+        is_sized = out.shape == indices.shape == shape
+        if is_sized and all(tensor.is_contiguous() for tensor in (self, out, indices)):
+            size = options["kernel_size"]
+            sizes = size, options["stride"] or size, options["padding"], options["dilation"]
+            down, across = (tuple(pair[dim] for pair in sizes) for dim in (0, -1))
+            wide = out if out.dtype == torch.float32 else out.new_empty(shape, dtype=torch.float32)
+            native.max_pool2d(self.float(), wide, indices, [down, across])
+            return out.copy_(wide), indices
+    operator(self, **options, out=out, indices=indices)
+    return out, indices
 
 
 @family.scratch("max_pool2d_with_indices.out", "avg_pool2d.out")

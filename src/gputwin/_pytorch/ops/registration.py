@@ -201,6 +201,7 @@ def _apply_rule(rule: Rule, spec: Spec, name: str) -> None:
     schema = Schema(name)
     if rule.kernel:
         spec.kernel, spec.kernel_when = rule.kernel.function.bind(schema), rule.kernel.when
+        spec.traced = rule.kernel.traced
         if rule.kernel.when in _BY_OPERANDS:
             spec.operands = _operands(schema)
     if rule.widened:

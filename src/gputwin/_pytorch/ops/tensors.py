@@ -28,11 +28,13 @@ family.primitive(Primitive.ZERO_TENSOR, "_efficientzerotensor.default")
 family.primitive(Primitive.SET_EMPTY, "set_.default")
 family.primitive(Primitive.COPY, "copy_.default")
 family.primitive(Primitive.RECORD_STREAM, "record_stream.default")
+family.primitive(Primitive.AS_STRIDED, "as_strided.default")
+family.primitive(Primitive.VIEW, "view.default")
+family.primitive(Primitive.RESHAPE_ALIAS, "_reshape_alias.default")
 
 # The CPU's kernels for these only change metadata, use the storage's own allocator, or call other
 # operators.
-family.route(Route.DIRECT, "view.default", "as_strided", "_reshape_alias", "unfold")
-family.route(Route.DIRECT, "view_as_real", "view_as_complex", "_nested_view_from_buffer")
+family.route(Route.DIRECT, "unfold", "view_as_real", "view_as_complex", "_nested_view_from_buffer")
 family.route(Route.DIRECT, "resize_", "is_set_to", "zero_", "set_.source_Tensor")
 family.route(Route.DIRECT, "set_.source_Storage", "set_.source_Storage_storage_offset")
 

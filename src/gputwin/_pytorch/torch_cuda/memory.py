@@ -1,6 +1,8 @@
 """The allocator's statistics, settings and pools."""
 
+import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,8 +31,8 @@ class _MemPool:
         self._id = new_pool_id()
         self._allocator.create_pool(self._device, self._id, use_on_oom, no_split)
 
-    def __del__(self) -> None:
-        if self._id and self._runtime.initialized:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._id and not exiting() and self._runtime.initialized:
             self._allocator.release_pool(self._device, self._id, empty=True)
 
     @property

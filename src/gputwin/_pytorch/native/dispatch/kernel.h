@@ -5,8 +5,9 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "dispatch/operands.h"
+#include "dispatch/shape_cache.h"
 #include "dispatch/spec.h"
-#include "dispatch/target.h"
+#include "dispatch/trace.h"
 #include "dispatch/widening.h"
 #include "runtime/generator.h"
 
@@ -176,9 +177,21 @@ class Kernel {
                           given[spec.operands->second].toTensor(), !summary.cpu_scalars);
   }
 
+  void call_traced_kernel(Stack& stack) const {
+    if (!KernelTrace::can_record()) return call_python_kernel(stack);
+    // A kernel may ask whether its float32 arguments stand for half precision.
+    static auto& traces = *new std::array<CacheByShapes<KernelTrace>, 2>;
+    bool has_run = false;
+    auto trace = traces[widened_from.has_value()].get(this, true, arguments(stack), [&] {
+      has_run = true;
+      return KernelTrace(stack, parameters.size(), [&] { call_python_kernel(stack); });
+    });
+    if (!has_run) trace->can_replay() ? trace->replay(stack) : call_python_kernel(stack);
+  }
+
   void compute_as_given(Stack& stack, const ArgSummary& summary) const {
     if (has_python_kernel(summary) || has_kernel_for_operands(stack, summary)) {
-      call_python_kernel(stack);
+      spec.traced&& summary.dense ? call_traced_kernel(stack) : call_python_kernel(stack);
     } else if (dense_key_) {
       op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     } else {

@@ -1,7 +1,7 @@
 // Caching a rule's answer by the shapes of a call's arguments.
 #pragma once
 
-#include "dispatch/kernel.h"
+#include "dispatch/target.h"
 
 namespace gputwin {
 
@@ -30,11 +30,13 @@ inline void add_shape(Hash& hash, const c10::IValue& value, bool with_floats) {
 // Caches an answer for each kernel, target, and shapes of the arguments.
 template <class Answer>
 class CacheByShapes {
+  using Arguments = c10::ArrayRef<c10::IValue>;
+
   std::mutex mutex_;
   ska::flat_hash_map<uint64_t, std::shared_ptr<const Answer>> answers_;
 
  public:
-  template <class Make>
+  template <class Kernel, class Make>
   std::shared_ptr<const Answer> get(const Kernel& kernel, Arguments arguments, Make&& make) {
     return get(&kernel, !kernel.in_place, arguments, make);
   }

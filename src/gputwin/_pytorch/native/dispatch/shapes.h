@@ -3,7 +3,7 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "dispatch/shape_cache.h"
+#include "dispatch/kernel.h"
 
 namespace gputwin {
 

@@ -78,6 +78,7 @@ struct Spec {
   bool plain_pointwise = false;  // Few rules apply, so `pointwise.h` may serve it.
   py::object kernel;
   When kernel_when = When::Always;
+  bool traced = false;                                // See `trace.h`.
   std::optional<std::pair<size_t, size_t>> operands;  // If `kernel_when` depends on them.
   std::vector<at::ScalarType> widened;  // Inputs of these dtypes are computed in float32.
   py::object scratch;                   // Returns a `ScratchPlan`.

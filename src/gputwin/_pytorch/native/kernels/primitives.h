@@ -1,8 +1,12 @@
-// The operators for which no CPU kernel will do: allocating device memory, and copying.
+// The operators for which no CPU kernel will do: allocating device memory, and copying. The views
+// on which all others build are here too, since boxing their arguments costs as much as they do.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/TensorFactories.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
 #include "work/copy.h"
@@ -66,7 +70,17 @@ inline void record_stream(at::Tensor& self, c10::Stream stream) {
   device_memory.recordStream(self.storage().data_ptr(), stream);
 }
 
-enum class Primitive { Empty, EmptyStrided, ZeroTensor, SetEmpty, Copy, RecordStream };
+enum class Primitive {
+  Empty,
+  EmptyStrided,
+  ZeroTensor,
+  SetEmpty,
+  Copy,
+  RecordStream,
+  AsStrided,
+  View,
+  ReshapeAlias
+};
 
 // The dispatcher checks the function's signature against the operator's schema.
 inline void register_primitive(Primitive primitive, const char* name) {
@@ -85,6 +99,12 @@ inline void register_primitive(Primitive primitive, const char* name) {
       return void(library.impl(name, TORCH_FN(copy)));
     case Primitive::RecordStream:
       return void(library.impl(name, TORCH_FN(record_stream)));
+    case Primitive::AsStrided:
+      return void(library.impl(name, TORCH_FN(at::native::as_strided_tensorimpl)));
+    case Primitive::View:
+      return void(library.impl(name, TORCH_FN(at::native::view)));
+    case Primitive::ReshapeAlias:
+      return void(library.impl(name, TORCH_FN(at::native::_reshape_alias)));
   }
 }
 

@@ -33,8 +33,8 @@ class OpenMpTeam {
   static void on_each_thread(int threads, Action action) {
     static auto parallel =
         libgomp<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel");
-    if (parallel)
-      parallel([](void* call) { (*static_cast<Action*>(call))(); }, &action, threads, 0);
+    if (!parallel) return void(action());
+    parallel([](void* call) { (*static_cast<Action*>(call))(); }, &action, threads, 0);
   }
 
   // Where a team needs every core, Linux often puts a new worker on the core of the thread that
@@ -74,6 +74,17 @@ class OpenMpTeam {
   }
 
  public:
+  // Shares the tasks among PyTorch's threads, each taking a run of them. They must not throw.
+  static void for_each(int64_t tasks, c10::function_ref<void(int64_t)> perform) {
+    int threads = at::get_num_threads();
+    std::atomic<int> next = 0;
+    on_each_thread(threads, [&] {
+      for (int64_t run = next++; run < threads; run = next++)
+        for (int64_t task = tasks * run / threads; task < tasks * (run + 1) / threads; ++task)
+          perform(task);
+    });
+  }
+
   static void prepare_for_kernel(c10::ArrayRef<c10::IValue> arguments) {
     computed_ = true;
     release_when_pass_ends();

@@ -16,9 +16,9 @@ _SCORES_AT_ONCE = 1 << 19
 _LOG2_E = 1 / math.log(2)  # The CPU's `exp` is slow for -inf, and its `exp2` is not.
 
 
-def seed_number(seed: Tensor) -> int:
-    """A seed's value, or 0 when the kernel is given meta tensors."""
-    return 0 if seed.is_meta else int(seed)
+def seed_number(seed: Tensor, needed: object = True) -> int:
+    """A seed's value, or 0 when it is not needed or the kernel is given meta tensors."""
+    return int(seed) if needed and not seed.is_meta else 0
 
 
 class _Part(NamedTuple):

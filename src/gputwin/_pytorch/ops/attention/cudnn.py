@@ -14,7 +14,7 @@ family = Family()
 family.draws("_scaled_dot_product_cudnn_attention")(one_for_each_weight)
 
 
-@family.kernel("_scaled_dot_product_cudnn_attention", unused=["return_debug_mask"])
+@family.kernel("_scaled_dot_product_cudnn_attention", unused=["return_debug_mask"], traced=True)
 def _sdpa(
     query: Tensor,
     key: Tensor,
@@ -26,7 +26,9 @@ def _sdpa(
     scale: float | None,
 ) -> tuple[Any, ...]:
     seed = new_seed(query, dropout_p)
-    problem = Problem(query, key, value, attn_bias, is_causal, scale, dropout_p, seed_number(seed))
+    problem = Problem(
+        query, key, value, attn_bias, is_causal, scale, dropout_p, seed_number(seed, dropout_p)
+    )
     out, log_sums = problem.forward()
     saved = log_sums[..., None].contiguous() if compute_log_sumexp else None
     lengths, rng_state = (query.shape[2], key.shape[2]), (seed, torch.zeros_like(seed))
@@ -36,6 +38,7 @@ def _sdpa(
 @family.kernel(
     "_scaled_dot_product_cudnn_attention_backward",
     unused=["philox_offset", "cum_seq_q", "cum_seq_k", "max_q", "max_k"],
+    traced=True,
 )
 def _sdpa_backward(
     grad_out: Tensor,
@@ -50,7 +53,7 @@ def _sdpa_backward(
     is_causal: bool,
     scale: float | None,
 ) -> list[Tensor]:
-    seed = seed_number(philox_seed)
+    seed = seed_number(philox_seed, dropout_p)
     problem = Problem(query, key, value, attn_bias, is_causal, scale, dropout_p, seed)
     grads = problem.backward(grad_out, out, logsumexp.reshape(query.shape[:3]))
     return list(map(laid_out_like, (query, key, value), grads))

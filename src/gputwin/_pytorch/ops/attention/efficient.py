@@ -74,7 +74,7 @@ def _forward(
 ) -> tuple[Any, ...]:
     seed, window = new_seed(query, dropout_p), _window(mask_type, window_size)
     problems = Sequences((query, key, value), cu_seqlens_q, cu_seqlens_k).problems(
-        bias, mask_type == _TOP_LEFT, window, scale, dropout_p, seed_number(seed)
+        bias, mask_type == _TOP_LEFT, window, scale, dropout_p, seed_number(seed, dropout_p)
     )
     outs, sums = zip(*(problem.forward() for problem in problems), strict=True)
     if cu_seqlens_q is None:
@@ -110,7 +110,7 @@ def _backward(
     window_size: int | None,
 ) -> list[Tensor | None]:
     batch = Sequences((query, key, value), cu_seqlens_q, cu_seqlens_k)
-    seed, window = seed_number(philox_seed), _window(mask_type, window_size)
+    seed, window = seed_number(philox_seed, dropout_p), _window(mask_type, window_size)
     problems = batch.problems(bias, mask_type == _TOP_LEFT, window, scale, dropout_p, seed)
     require(
         logsumexp.numel() or not query.numel(),
@@ -130,7 +130,7 @@ def _backward(
     return [*input_grads, grad_bias.copy_(grads[3].sum_to_size(bias.shape))]
 
 
-@family.kernel("_scaled_dot_product_efficient_attention")
+@family.kernel("_scaled_dot_product_efficient_attention", traced=True)
 def _sdpa(
     query: Tensor,
     key: Tensor,
@@ -142,7 +142,7 @@ def _sdpa(
     scale: float | None,
 ) -> tuple[Tensor, ...]:
     seed = new_seed(query, dropout_p)
-    number = seed_number(seed) if dropout_p else 0
+    number = seed_number(seed, dropout_p)
     out, sums = Problem(query, key, value, attn_bias, is_causal, scale, dropout_p, number).forward()
     batch, heads, rows, features = out.shape
     strides = rows * heads * features, features, heads * features, 1  # Positions before heads.
@@ -155,6 +155,7 @@ def _sdpa(
     "_scaled_dot_product_efficient_attention_backward",
     unused=["philox_offset"],
     rename={"grad_out": "grad_out_"},
+    traced=True,
 )
 def _sdpa_backward(
     grad_out: Tensor | None,

@@ -83,7 +83,7 @@ def _forward(
         (window_size_left, 0 if is_causal else window_size_right),
     )
     batch = Sequences(_batched(cum_seq_q, query, key, value), cum_seq_q, cum_seq_k)
-    problems = batch.problems(None, False, window, scale, dropout_p, seed_number(seed))
+    problems = batch.problems(None, False, window, scale, dropout_p, seed_number(seed, dropout_p))
     out, log_sums = map(joined, zip(*(problem.forward() for problem in problems), strict=True))
     out = out.transpose(1, 2)
     if cum_seq_q is not None:
@@ -114,7 +114,10 @@ def _backward(
     grad_out, out, logsumexp, *inputs = _batched(
         starts, grad_out, out, logsumexp, query, key, value
     )
-    batch, seed = Sequences(inputs, starts, key_starts), seed_number(rng_state.view(torch.int64)[0])
+    batch, seed = (
+        Sequences(inputs, starts, key_starts),
+        seed_number(rng_state.view(torch.int64)[0], dropout_p),
+    )
     window = window_size_left, 0 if is_causal else window_size_right
     problems = batch.problems(None, False, window, scale, dropout_p, seed)
     grads = batch.gradients(problems, grad_out, out, [logsumexp[..., rows] for rows in batch.rows])
@@ -124,7 +127,7 @@ def _backward(
     ]
 
 
-@family.kernel("_scaled_dot_product_flash_attention.default")
+@family.kernel("_scaled_dot_product_flash_attention.default", traced=True)
 def _sdpa(
     query: Tensor,
     key: Tensor,
@@ -145,6 +148,7 @@ def _sdpa(
     "_scaled_dot_product_flash_attention_backward",
     unused=["max_q", "max_k", "philox_offset"],
     rename={"rng_state": "philox_seed"},
+    traced=True,
 )
 def _sdpa_backward(
     grad_out: Tensor,

@@ -45,7 +45,8 @@ def transposed(*tensors: Tensor) -> list[Tensor]:
 def _spans(starts: Tensor | None) -> list[Any]:
     if starts is None:
         return [_ALL]
-    return list(itertools.starmap(slice, itertools.pairwise(starts.tolist())))
+    # Unlike `tolist`, `int` is an operator, which tells a traced kernel that values are read.
+    return list(itertools.starmap(slice, itertools.pairwise(map(int, starts))))
 
 
 class Sequences:

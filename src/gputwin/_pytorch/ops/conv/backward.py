@@ -84,7 +84,7 @@ class _Call:
             sum_scratch(scratch, grad, all_but_channels(grad))
 
 
-@family.kernel("convolution_backward.default")
+@family.kernel("convolution_backward.default", traced=True)
 def _backward(
     operator: Operator,
     target: Target,

@@ -75,7 +75,7 @@ def _scratch(scratch: Scratch, self: Tensor, weight: Tensor, **options: Any) -> 
     scratch.workspace(call.search())
 
 
-@family.kernel(*_PLAIN)
+@family.kernel(*_PLAIN, traced=True)
 def _plain(target: Target, self: Tensor, weight: Tensor, outs: Outs, **options: Any) -> Tensor:
     return stored(_Call(target, self, weight, options).compute(), outs)
 

@@ -98,15 +98,14 @@ class Search(NamedTuple):
 
     def allocate(self) -> None:
         """Allocate and free what `run_single_conv` does."""
-        if 0 in self.question.y:
+        device = BRIDGE.session().current_device()
+        key = device, self.target.card, self.question, *self.settings[1:]
+        chosen = _CHOSEN.workspaces.get(key)
+        if 0 in self.question.y or (chosen is not None and _fits(chosen)):
             return
         plans, reason = _candidates(self)
         if not plans:
             cudnn_library.note_unanswered(reason, "convolution")
-            return
-        device = BRIDGE.session().current_device()
-        key = device, self.target.card, self.question, *self.settings[1:]
-        if key in _CHOSEN.workspaces and _fits(_CHOSEN.workspaces[key]):
             return
         cudnn_library.note_version(self.target)
         sizes = [plan.workspace for plan in plans]

@@ -40,6 +40,7 @@ class Kernel(NamedTuple):
     function: Unbound
     when: When
     on_device: bool
+    traced: bool
 
 
 class Check(NamedTuple):
@@ -164,6 +165,7 @@ class Family:
         *operators: str,
         when: When = When.ALWAYS,
         on_device: bool = False,
+        traced: bool = False,
         unused: Collection[str] = (),
         rename: Rename = None,
     ) -> Callable[[F], F]:
@@ -172,10 +174,16 @@ class Family:
         It gets CPU aliases of the tensors, or meta tensors when only the results' shapes are
         needed. Its results are copied to the device, strides and all, and its temporaries stay on
         the host. With `on_device`, it gets the CUDA tensors, and calls other operators on them.
+
+        With `traced`, the operators that it calls are recorded, and later calls with the same
+        shapes, numbers and target repeat them without Python. So it must depend on nothing else,
+        and touch memory only through operators. If it reads a value, as `item` does, it still
+        runs every time.
         """
         unused = *unused, "generator"  # See `draws`.
+        options = when, on_device, traced
         return self._decorator(
-            operators, "kernel", lambda f: Kernel(Unbound(f, rename, unused), when, on_device)
+            operators, "kernel", lambda f: Kernel(Unbound(f, rename, unused), *options)
         )
 
     def contiguous_results(self, *operators: str) -> None:
