@@ -99,6 +99,10 @@ void register_operators(std::vector<Spec> specs) {
       .value("TF32", When::Tf32)
       .value("UNSAFE_DIVISION", When::UnsafeDivision)
       .value("HALF_WITH_DEVICE_SCALAR", When::HalfWithDeviceScalar);
+  py::enum_<Arithmetic>(module, "Arithmetic")
+      .value("ADD", Arithmetic::Add)
+      .value("SUBTRACT", Arithmetic::Subtract)
+      .value("MULTIPLY", Arithmetic::Multiply);
   py::enum_<Indexing>(module, "Indexing")
       .value("SLICES", Indexing::Slices)
       .value("ELEMENTS", Indexing::Elements)
@@ -143,6 +147,8 @@ void register_operators(std::vector<Spec> specs) {
       .def_readonly("key", &Spec::key)
       .def_readonly("route", &Spec::route)
       .def_readwrite("delegate", &Spec::delegate)
+      .def_readwrite("arithmetic", &Spec::arithmetic)
+      .def_readwrite("synchronizes_if", &Spec::synchronizes_if)
       .def_readwrite("traced", &Spec::traced)
       .def_readwrite("plain_pointwise", &Spec::plain_pointwise)
       .def_readwrite("kernel", &Spec::kernel)

@@ -201,6 +201,11 @@ class When(enum.Enum):
     UNSAFE_DIVISION = ...
     HALF_WITH_DEVICE_SCALAR = ...
 
+class Arithmetic(enum.Enum):
+    ADD = ...
+    SUBTRACT = ...
+    MULTIPLY = ...
+
 class Indexing(enum.Enum):
     SLICES = ...
     ELEMENTS = ...
@@ -247,6 +252,7 @@ class HostAccess(enum.Enum):
 class Spec:
     delegate: str
     plain_pointwise: bool
+    arithmetic: Arithmetic | None
     traced: bool
     kernel: _Rule
     kernel_when: When
@@ -256,6 +262,7 @@ class Spec:
     widened: list[torch.dtype]
     scratch: _Rule
     synchronizes: bool
+    synchronizes_if: _Rule
     cost: Callable[[tuple[Any, ...], Any, list[Any]], int]
     draws: _Rule
     checks: list[tuple[When, _Rule]]

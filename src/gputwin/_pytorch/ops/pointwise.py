@@ -5,13 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gputwin._pytorch.ops.rules import Family, Operator, Outs, Route, Scratch, When, require
+from gputwin._pytorch.ops.rules import (
+    Arithmetic,
+    Family,
+    Operator,
+    Outs,
+    Route,
+    Scratch,
+    When,
+    require,
+)
 
 family = Family()
 aten = torch.ops.aten
 
 # The CPU's kernels for these only call other operators.
 family.route(Route.DIRECT, "relu.default", "relu_.default", "isnan.default")
+
+family.arithmetic(Arithmetic.ADD, "add.Tensor")
+family.arithmetic(Arithmetic.SUBTRACT, "sub.Tensor")
+family.arithmetic(Arithmetic.MULTIPLY, "mul.Tensor")
 
 family.device_assert(r"^(?![\s\S]*ambiguous)", "_assert_async")
 

@@ -105,7 +105,8 @@ class Registration:
             spec.synchronizes = True
         if entry.delegate:
             spec.delegate = f"aten::{entry.delegate}"
-            if entry.pointwise and entry.name not in self._registry.rules:
+            if entry.pointwise and rule == Rule(arithmetic=rule.arithmetic):
+                spec.arithmetic = rule.arithmetic
                 _allow_fast_path(spec, name, self._registry.rule(entry.delegate))
         if missing := missing_kernels.get(entry.signature):
             spec.missing_kernels = missing
@@ -208,6 +209,8 @@ def _apply_rule(rule: Rule, spec: Spec, name: str) -> None:
         spec.widened = list(rule.widened)
     if rule.checks:
         spec.checks = [(check.when, _bind_check(check, schema)) for check in rule.checks]
+    if rule.synchronizes:
+        spec.synchronizes_if = rule.synchronizes.bind(schema)
     if rule.launch_limits:
         spec.launch_limits = _bind_launch_limits(rule.launch_limits.bind(schema))
     if rule.inspect:

@@ -23,6 +23,9 @@ enum class When {
   HalfWithDeviceScalar,
 };
 
+// What a pointwise operator computes, where `kernels/arithmetic.h` can do that.
+enum class Arithmetic { Add, Subtract, Multiply };
+
 // Which part of a tensor a kernel touches. Most kinds follow another argument, the index.
 enum class Indexing {
   Slices,    // Along one dimension, as in `index_select`.
@@ -76,6 +79,7 @@ struct Spec {
   Route route;
   std::string delegate;  // The out= operator that a composite calls, which need not check again.
   bool plain_pointwise = false;  // Few rules apply, so `pointwise.h` may serve it.
+  std::optional<Arithmetic> arithmetic;
   py::object kernel;
   When kernel_when = When::Always;
   bool traced = false;                                // See `trace.h`.
@@ -83,6 +87,7 @@ struct Spec {
   std::vector<at::ScalarType> widened;  // Inputs of these dtypes are computed in float32.
   py::object scratch;                   // Returns a `ScratchPlan`.
   bool synchronizes = false;            // The host needs a result, so it waits for the stream.
+  py::object synchronizes_if;           // Likewise, for some shapes. It is asked once for each.
   py::object draws;                     // Returns how far a call moves its generator's offset.
   // Only if time is predicted. It gets the results as a third argument, and returns a number for
   // the kernels of the call.

@@ -121,6 +121,16 @@ class Operator final : public c10::OperatorKernel {
     if (!spec_.missing_kernels.empty()) check_dtypes(arguments);
     for (const auto& [when, function] : spec_.checks)
       if (Kernel::applies(when, summary)) run_check(function, arguments);
+    if (spec_.synchronizes_if && synchronizes(arguments)) Launch::synchronize();
+  }
+
+  bool synchronizes(Arguments arguments) const {
+    static auto& answers = *new CacheByShapes<bool>;
+    return *answers.get(kernel_, arguments, [&] {
+      WithoutTorchFunction plain;
+      return in_python(
+          [&] { return bool(py::bool_(kernel_.call_rule(spec_.synchronizes_if, arguments))); });
+    });
   }
 
   void check_launch_limits(Arguments arguments) const {

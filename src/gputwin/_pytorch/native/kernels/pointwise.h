@@ -2,6 +2,7 @@
 // the result's shape on the device cost more than all the rest. Other calls go to `Operator`.
 #pragma once
 
+#include "kernels/arithmetic.h"
 #include "kernels/operator.h"
 
 namespace gputwin {
@@ -15,6 +16,7 @@ class Pointwise final : public c10::OperatorKernel {
   const c10::TypedOperatorHandle<Signature> op_;
   const uint64_t missing_dtypes_;          // A bit for each dtype that CUDA may have no kernel for.
   const std::optional<When> kernel_when_;  // The operands that a kernel in Python takes.
+  const std::optional<Arithmetic> arithmetic_;
   const Label& label_;
   const c10::BoxedKernel general_;
 
@@ -57,11 +59,37 @@ class Pointwise final : public c10::OperatorKernel {
     return {};
   }
 
+  template <class Compute>
+  Tensor launch(Compute&& compute, const Tensor& self, const Rest&... rest) const {
+    CallSite site(label_.name);
+    Tensor result;
+    submit(label_, [&](Work& work) {
+      result = compute();
+      add_read(work, self);
+      (add_read(work, rest), ...);
+      work.accesses.emplace_back(Region(result), kWrite);
+    });
+    return result;
+  }
+
+  // Undefined unless `TinyArithmetic` takes the call.
+  template <class... Alpha>
+  Tensor as_arithmetic(const Tensor& self, const Tensor& other, const Alpha&... alpha) const {
+    TinyArithmetic operands(self, other);
+    if (!arithmetic_ || !((alpha.isIntegral(false) && alpha.equal(1)) && ...) ||
+        !operands.applies(kTiny))
+      return {};
+    return launch([&] { return operands.compute(*arithmetic_); }, self, other, alpha...);
+  }
+  Tensor as_arithmetic(const Tensor&) const { return {}; }
+  Tensor as_arithmetic(const Tensor&, const at::Scalar&) const { return {}; }
+
  public:
   Pointwise(Spec spec, const c10::OperatorHandle& op)
       : op_(op.typed<Signature>()),
         missing_dtypes_(dtypes_in(spec.missing_kernels)),
         kernel_when_(spec.operands ? std::optional(spec.kernel_when) : std::nullopt),
+        arithmetic_(spec.arithmetic),
         label_(*new Label{"kernel", strdup(spec.name.c_str())}),
         general_(
             c10::BoxedKernel::makeFromFunctor(std::make_unique<Operator>(std::move(spec), op))) {}
@@ -71,17 +99,9 @@ class Pointwise final : public c10::OperatorKernel {
     if (plain && qualifies(self, self.device()) && (qualifies(rest, self.device()) && ...)) {
       DeviceScope on(self.device().index());
       if (in_flight.any()) in_flight.await({c10::IValue(self), c10::IValue(rest)...});
-      if (Tensor host = on_host(self, rest...); host.defined()) {
-        CallSite site(label_.name);
-        Tensor result;
-        submit(label_, [&](Work& work) {
-          result = CpuAliases::copy_to_device(host);
-          add_read(work, self);
-          (add_read(work, rest), ...);
-          work.accesses.emplace_back(Region(result), kWrite);
-        });
-        return result;
-      }
+      if (Tensor result = as_arithmetic(self, rest...); result.defined()) return result;
+      if (Tensor host = on_host(self, rest...); host.defined())
+        return launch([&] { return CpuAliases::copy_to_device(host); }, self, rest...);
     }
     return c10::impl::BoxedKernelWrapper<Signature>::call(general_, op_, keys, self, rest...);
   }

@@ -44,9 +44,9 @@ class Launch {
     if (kernel_.spec.synchronizes) synchronize();
   }
 
- private:
   static void synchronize() { guard.synchronizeStream(guard.getStream(gpu(current.device))); }
 
+ private:
   void move_results() {
     if (!summary_.to_host) scratch_.move_results(stack_, first_, aliases_);
   }

@@ -10,6 +10,7 @@ from gputwin._pytorch.ops.rules.dtypes import (
     type_name,
 )
 from gputwin._pytorch.ops.rules.family import (
+    Arithmetic,
     Family,
     HostAccess,
     Indexing,
@@ -24,6 +25,7 @@ from gputwin._units import ceil_div
 
 __all__ = [
     "HALF_TYPES",
+    "Arithmetic",
     "Family",
     "HostAccess",
     "Indexing",

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from gputwin._drivers.protocol import DriverError, Status
-from gputwin._pytorch.bridge import BRIDGE
 from gputwin._pytorch.errors import caveat
 from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops.rules import passes
@@ -25,6 +24,7 @@ from gputwin._pytorch.ops.rules.scratch import Scratch
 from gputwin._pytorch.ops.rules.target import Target
 
 # `native/dispatch/spec.h` and its neighbours explain these.
+Arithmetic = native.Arithmetic
 HostAccess = native.HostAccess
 Indexing = native.Indexing
 Primitive = native.Primitive
@@ -81,6 +81,7 @@ class Rule:
 
     route: Route | None = None
     primitive: Primitive | None = None
+    arithmetic: Arithmetic | None = None
     unlisted: bool = False
     generic_for_other_layouts: bool = False
     kernel: Kernel | None = None
@@ -89,6 +90,7 @@ class Rule:
     checks: tuple[Check, ...] = ()
     devices: DeviceRule | None = None
     launch_limits: Unbound | None = None
+    synchronizes: Unbound | None = None
     never_synchronizes: bool = False
     scratch: Unbound | ContiguousCopies | None = None
     cost: Unbound | None = None
@@ -143,6 +145,10 @@ class Family:
     def primitive(self, primitive: Primitive, operator: str) -> None:
         """The kernel is one of those in `native/kernels/primitives.h`."""
         self._declare([operator], "primitive", primitive)
+
+    def arithmetic(self, arithmetic: Arithmetic, operator: str) -> None:
+        """On tiny tensors, `native/kernels/arithmetic.h` may stand in for the CPU's kernel."""
+        self._declare([operator], "arithmetic", arithmetic)
 
     def unlisted(self, *operators: str) -> None:
         """These have no CUDA kernel in the dispatcher, but reach one through a function pointer."""
@@ -246,8 +252,11 @@ class Family:
     # Implicit synchronization
 
     def synchronizes(self, *operators: str, where: Callable[..., object] = lambda: True) -> None:
-        """The kernel reads a value back to the host, though the operator's tags do not say so."""
-        self._declare(operators, "checks", Check(When.ALWAYS, Unbound(where), _synchronize))
+        """The kernel reads a value back to the host, though the operator's tags do not say so.
+
+        `where` is asked once for each set of shapes.
+        """
+        self._declare(operators, "synchronizes", Unbound(where))
 
     def never_synchronizes(self, *operators: str) -> None:
         """The tags say that the result's shape depends on data, but this kernel does not wait."""
@@ -364,11 +373,6 @@ def _on_contiguous_inputs(operator: Operator, outs: Outs, **inputs: Any) -> Any:
     inputs = {name: x.contiguous() if isinstance(x, Tensor) else x for name, x in inputs.items()}
     names = [argument.name for argument in operator._schema.arguments if argument.is_out]
     return operator(**inputs, **dict(zip(names, outs, strict=True)))
-
-
-def _synchronize(target: Target) -> None:
-    session = BRIDGE.session()
-    session.wait_for(session.current_stream(session.current_device()))
 
 
 def _alert(target: Target, kernel: str) -> None:
