@@ -49,6 +49,7 @@ void install(py::object python_backend, py::object set_frame_hook) {
   install_allocators();
   install_hooks();
   install_stubs();
+  OpenMpTeam::end_at_forks();
 }
 
 void register_operators(std::vector<Spec> specs) {
@@ -125,6 +126,7 @@ void register_operators(std::vector<Spec> specs) {
       .value("FREE", ScratchStep::Free)
       .value("RESULT", ScratchStep::Result)
       .value("HOST_RESULT", ScratchStep::HostResult)
+      .value("OPAQUE_RESULT", ScratchStep::OpaqueResult)
       .value("BLAS_WORKSPACE", ScratchStep::BlasWorkspace)
       .value("WORKSPACE", ScratchStep::Workspace);
   py::enum_<Primitive>(module, "Primitive")

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -71,6 +71,7 @@ class Network(NamedTuple):
             return self._shapes(x, weights, states), 0
         is_small = self._graph_size(x, weights) <= _MOST_ELEMENTS // 2
         if not (self.train and torch.is_grad_enabled() and is_small):
+            x, *weights = self._operands(target, x, weights, lambda unrounded: unrounded)
             return self._run(target, x, weights, states, seed), seed
         graph = self._differentiable(target, x, weights, states, seed)
         return [own.detach() for own in graph.results], _GRAPHS.keep(graph) << _SEED_BITS | seed
@@ -98,22 +99,22 @@ class Network(NamedTuple):
         self, target: Target, x: Tensor, weights: list[Tensor], states: list[Tensor], seed: int
     ) -> _Graph:
         with _autograd():
-            leaves = [tensor.clone().requires_grad_() for tensor in (x, *states, *weights)]
-            x, states, weights = leaves[0], leaves[1 : -len(weights)], leaves[-len(weights) :]
+            x, *weights = self._operands(target, x, weights, Tensor.clone)
+            states = [state.clone() for state in states]
+            leaves = [tensor.requires_grad_() for tensor in (x, *states, *weights)]
             results = self._run(target, x, weights, states, seed)
         return _Graph(leaves, results, self._graph_size(x, weights))
 
     def _graph_size(self, x: Tensor, weights: list[Tensor]) -> int:
-        """The weights are copied and rounded, and each step of each layer saves its gates."""
+        """The weights are copied, and each step of each layer saves its gates."""
         steps: int = x.shape[:-1].numel() * self.num_layers * (1 + self.bidirectional)
-        return 2 * sum(int(weight.numel()) for weight in weights) + 8 * steps * self.hidden_size
+        return sum(int(weight.numel()) for weight in weights) + 8 * steps * self.hidden_size
 
     def _run(
         self, target: Target, x: Tensor, weights: list[Tensor], states: list[Tensor], seed: int
     ) -> list[Tensor]:
         """Layer by layer, since the CPU's own dropout would draw from the CPU's generator."""
-        if in_tf32 := self._uses_tf32(target, x):
-            weights = self._rounded(target, x, weights)
+        in_tf32 = self._uses_tf32(target, x)
         directions, per_layer = 1 + self.bidirectional, len(weights) // self.num_layers
         biased = per_layer // directions >= 4
         generator = torch.Generator("cpu").manual_seed(seed)
@@ -123,7 +124,7 @@ class Network(NamedTuple):
                 keep = 1 - self.dropout
                 mask = x.new_empty(x.shape).bernoulli_(keep, generator=generator)
                 x = x * (mask / keep if keep else mask)
-            if in_tf32:
+            if layer and in_tf32:
                 x = tf32.Rounded.apply(x)
             own = [state[layer * directions : (layer + 1) * directions] for state in states]
             state = own if len(own) == 2 else own[0]
@@ -153,16 +154,22 @@ class Network(NamedTuple):
     def _uses_tf32(self, target: Target, x: Tensor) -> bool:
         return x.numel() > x.shape[-1] and tf32.applies(target, target.flags.tf32_rnns, x)
 
-    def _rounded(self, target: Target, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        """The inputs of all steps are multiplied at once. For the hidden state, a persistent kernel
+    def _operands(
+        self, target: Target, x: Tensor, weights: list[Tensor], keep: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        """The input and the weights, each rounded to TF32 or else passed through `keep`.
+
+        The inputs of all steps are multiplied at once. For the hidden state, a persistent kernel
         or a batch of one leaves float32 as it is.
         """
+        if not self._uses_tf32(target, x):
+            return [keep(tensor) for tensor in (x, *weights)]
         layer = recurrent_spaces.describe(x, x.dtype, self._asdict())
         all_ = layer.batch > 1 and not recurrent_spaces.is_persistent(target, layer)
-        return [
-            tf32.Rounded.apply(weight)
+        return [tf32.rounded(x)] + [
+            tf32.rounded(weight)
             if n % self.weight_stride0 == 0 or (all_ and weight.dim() == 2)
-            else weight
+            else keep(weight)
             for n, weight in enumerate(weights)
         ]
 

@@ -103,6 +103,7 @@ def _forward(scratch: Scratch, input: Tensor, **options: Any) -> None:
     scratch.alloc_results(0, 1, 2)
     scratch.alloc(spaces(scratch.target, layer)[0].workspace)
     scratch.workspace(_Notes(scratch.target, layer))
+    scratch.alloc_opaque_result(3)
     if layer.dropout:
         scratch.not_counted("cuDNN's recurrent dropout, a few MiB of generators,")
 

@@ -77,6 +77,8 @@ inline void copy_bytes(void* target, const void* source, size_t size) {
 
 class CpuAliases {
  public:
+  size_t most_bytes_copied = SIZE_MAX;  // Of each result that is moved to the device.
+
   // `home` is the device that results are moved to.
   CpuAliases(c10::DispatchKey home = c10::DispatchKey::CUDA) : home_(home) {}
 
@@ -217,10 +219,11 @@ class CpuAliases {
     return dense_like(tensor, storage, c10::DispatchKey::CPU);
   }
 
-  static c10::Storage copy_of(const c10::Storage& host, c10::Allocator* memory) {
+  static c10::Storage copy_of(const c10::Storage& host, c10::Allocator* memory,
+                              size_t most_bytes = SIZE_MAX) {
     c10::Storage copy({}, host.nbytes(), memory, /*resizable=*/true);
     if (host.device().is_cpu() && host.data())
-      copy_bytes(copy.mutable_data(), host.data(), host.nbytes());
+      copy_bytes(copy.mutable_data(), host.data(), std::min(host.nbytes(), most_bytes));
     return copy;
   }
 
@@ -228,7 +231,7 @@ class CpuAliases {
     if (StorageAlias* known = storages_.find(host.unsafeGetStorageImpl())) return known->device;
     c10::Allocator* memory =
         home_ == c10::DispatchKey::CUDA ? &device_memory : c10::GetCPUAllocator();
-    c10::Storage device = copy_of(host, memory);
+    c10::Storage device = copy_of(host, memory, most_bytes_copied);
     const void* data = host.device().is_cpu() ? host.data() : nullptr;
     storages_.add(device.unsafeGetStorageImpl(), host.unsafeGetStorageImpl(), {device, host, data});
     return device;

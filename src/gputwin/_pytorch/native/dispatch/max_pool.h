@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/openmp.h"
+#include "runtime/libgomp.h"
 
 namespace gputwin {
 
@@ -35,7 +35,7 @@ inline void max_pool2d(const at::Tensor& input, const at::Tensor& output, const 
   const float* values = input.const_data_ptr<float>();
   float* maxima = output.mutable_data_ptr<float>();
   int64_t* positions = indices.mutable_data_ptr<int64_t>();
-  OpenMpTeam::for_each((planes + kLanes - 1) / kLanes, [&](int64_t group) {
+  libgomp::for_each((planes + kLanes - 1) / kLanes, [&](int64_t group) {
     int64_t plane[kLanes];
     for (int lane = 0; lane < kLanes; ++lane)
       plane[lane] = std::min(group * kLanes + lane, planes - 1);

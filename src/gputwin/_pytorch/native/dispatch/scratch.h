@@ -13,6 +13,7 @@ enum class ScratchStep {
   Free,           // The nth block that was allocated.
   Result,         // The nth result is allocated now.
   HostResult,     // The nth result is a CPU tensor, unless a graph is being captured.
+  OpaqueResult,   // As `Result`, for one of which only the first bytes have a meaning.
   BlasWorkspace,  // cuBLAS needs its workspace, or cuBLASLt does if the number is 1.
   Workspace,  // Python chooses the size at each call, by what is free. The number says for what.
 };
@@ -30,6 +31,7 @@ struct ScratchPlan {
 };
 
 class Scratch {
+  static constexpr size_t kOpaqueBytes = 64;
   std::shared_ptr<const ScratchPlan> plan_;
 
  public:
@@ -78,6 +80,10 @@ class Scratch {
             allocate_temporary(size);
         } else if (step == ScratchStep::Workspace) {
           backend.allocate_workspace(number);
+        } else if (step == ScratchStep::OpaqueResult) {
+          aliases.most_bytes_copied = kOpaqueBytes;
+          move(number);
+          aliases.most_bytes_copied = SIZE_MAX;
         } else if (step == ScratchStep::Result || work_queue.is_capturing()) {
           move(number);
         } else {

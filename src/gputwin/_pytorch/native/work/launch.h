@@ -52,7 +52,7 @@ class Launch {
   }
 
   void compute(bool real = true) {
-    OpenMpTeam::prepare_for_kernel(kernel_.arguments(stack_));
+    OpenMpTeam::prepare_for_kernel();
     kernel_.convert(stack_, summary_, at::kCPU, [&](const at::Tensor& tensor, bool written) {
       return aliases_.alias_as_cpu(tensor, written);
     });

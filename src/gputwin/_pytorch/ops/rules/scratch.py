@@ -77,6 +77,10 @@ class Scratch:
         positions = map(self._position, results or range(len(self._result_names)))
         self.steps += [(native.ScratchStep.RESULT, position) for position in positions]
 
+    def alloc_opaque_result(self, result: str | int) -> None:
+        """Allocate it now. It is a library's own space, so only its first 64 bytes are copied."""
+        self.steps.append((native.ScratchStep.OPAQUE_RESULT, self._position(result)))
+
     def keep_results_on_host(self, *results: str | int) -> None:
         """These results are CPU tensors, unless a graph is being captured."""
         self.steps += [
