@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gputwin._cudnn import client
 from gputwin._cudnn.questions import Plan, Spaces
 from gputwin._pytorch.native import bridge as native
-from gputwin._pytorch.ops import cudnn_library, recurrent_spaces
+from gputwin._pytorch.ops import cudnn_library, recurrent_spaces, tf32
 from gputwin._pytorch.ops.conv import plans
 from gputwin._runtime.allocator.ledger import OUT_OF_MEMORY
 from gputwin._runtime.runtime import RUNTIME
@@ -319,6 +319,8 @@ def test_an_older_card_or_nvidias_override_leaves_float32(capability, monkeypatc
     with products_in_tf32():
         with monkeypatch.context() as patch:
             patch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+            patch.setattr(tf32, "is_overridden", tf32.is_overridden.__wrapped__)
+            native.invalidate_targets()
             assert (fine(3, 2) @ ones(2, 3) == 2 * FINE).all()
         capability(7, 5)
         assert (fine(3, 2) @ ones(2, 3) == 2 * FINE).all()

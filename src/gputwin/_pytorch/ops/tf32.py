@@ -1,5 +1,6 @@
 """TF32: from Ampere on, tensor cores multiply float32 with only ten bits of each mantissa."""
 
+import functools
 import os
 
 import torch
@@ -9,8 +10,9 @@ from gputwin._pytorch.native import bridge as native
 from gputwin._pytorch.ops.rules import Target
 
 
+@functools.cache
 def is_overridden() -> bool:
-    """NVIDIA's libraries obey this variable, whatever PyTorch asks of them."""
+    """NVIDIA's libraries obey this variable, whatever PyTorch asks of them. It is read once."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
