@@ -218,8 +218,9 @@ def test_an_error_survives_the_freeing_of_its_operands_while_dynamo_is_watching(
 def test_a_pool_that_lives_until_python_exits_goes_quietly(tmp_path):
     program = """
         import torch
-        torch.kept = torch.cuda.MemPool()
-        with torch.cuda.use_mem_pool(torch.kept):
+        pool = torch.cuda.MemPool()
+        torch.kept = lambda: pool  # It outlives the modules that are cleared before torch.
+        with torch.cuda.use_mem_pool(pool):
             torch.ones(8, device="cuda")
     """
     assert "Exception ignored" not in gputwin("run", script(tmp_path, program)).stderr
