@@ -154,6 +154,14 @@ def test_a_first_call_with_one_tensor_for_several_arguments_does_not_bind_later_
     torch.testing.assert_close(ours.cpu(), F.scaled_dot_product_attention(q, k, v))
 
 
+@pytest.mark.parametrize("alphas", [(2, 3), (0.5, 0.25), (1j, 2j)])
+def test_a_traced_kernel_follows_its_numbers(alphas, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    x = torch.ones(2, 2, dtype=torch.complex64, device="cuda")
+    for alpha in alphas:
+        assert (torch.addmm(x * 0, x, x.clone(), alpha=alpha) == 2 * alpha).all()
+
+
 def test_attention_draws_new_dropout_at_every_call():
     q, k, v = torch.randn(3, 1, 2, 8, 8, device="cuda")
     results = [F.scaled_dot_product_attention(q, k, v, dropout_p=0.5) for _ in range(3)]

@@ -21,6 +21,9 @@ inline void add_shape(Hash& hash, const c10::IValue& value, bool with_floats) {
     hash.add(value.isInt() ? value.toInt() * 4 : value.toBool() + 1);
   } else if (value.isDouble()) {
     hash.add(with_floats ? std::bit_cast<uint64_t>(value.toDouble()) + 3 : 3);
+  } else if (value.isComplexDouble() && with_floats) {
+    hash.add(std::bit_cast<uint64_t>(value.toComplexDouble().real()) + 5);
+    hash.add(std::bit_cast<uint64_t>(value.toComplexDouble().imag()));
   } else {
     hash.add(value.isString() ? std::hash<std::string>{}(value.toStringRef())
                               : 7 + 4 * value.isNone());

@@ -45,6 +45,8 @@ class KernelTrace {
     for (const c10::IValue& argument : Values(stack).slice(first)) {
       // With one tensor given twice, a step does not tell which of the two arguments it takes.
       valid_ &= !position_of(argument);
+      // Python gets the value of a wrapped number.
+      valid_ &= !any_tensor(argument, is_wrapped_number);
       seen_.push_back(argument);
     }
     at::CallbackHandle callback =
@@ -89,6 +91,10 @@ class KernelTrace {
   }
 
  private:
+  static bool is_wrapped_number(const at::Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  }
+
   static void push(const std::vector<Source>& sources, const Stack& values, Stack& to) {
     for (const Source& source : sources)
       to.push_back(source.index() ? std::get<1>(source) : values[std::get<0>(source)]);
@@ -124,9 +130,7 @@ class KernelTrace {
         sources.emplace_back(std::in_place_index<0>, *position);
         continue;
       }
-      for_each_tensor(value, [&](const at::Tensor& tensor) {
-        valid_ &= tensor.unsafeGetTensorImpl()->is_wrapped_number();
-      });
+      valid_ = !any_tensor(value, [](const at::Tensor& t) { return !is_wrapped_number(t); });
       if (valid_) sources.emplace_back(std::in_place_index<1>, value);
     }
     return sources;
