@@ -155,8 +155,9 @@ def test_a_first_call_with_one_tensor_for_several_arguments_does_not_bind_later_
 
 
 @pytest.mark.parametrize("alphas", [(2, 3), (0.5, 0.25), (1j, 2j)])
-def test_a_traced_kernel_follows_its_numbers(alphas, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_a_traced_kernel_follows_its_numbers(alphas, request):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     x = torch.ones(2, 2, dtype=torch.complex64, device="cuda")
     for alpha in alphas:
         assert (torch.addmm(x * 0, x, x.clone(), alpha=alpha) == 2 * alpha).all()
