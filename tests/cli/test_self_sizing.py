@@ -172,6 +172,19 @@ def test_each_way_to_ask_for_the_generation_is_noticed(major, tmp_path):
     assert [card["peak_reserved"] for card in table] == [9 * GIB, 10 * GIB]
 
 
+@pytest.mark.parametrize(("fields", "counts"), [("name", True), ("count,name", False)])
+def test_asking_nvidia_smi_for_the_name_counts_unless_accelerate_does(fields, counts, tmp_path):
+    code = f"""
+        import os
+        from gputwin import cuda
+        os.system("nvidia-smi --query-gpu={fields} --format=csv,noheader")
+        cuda.ByteStorage(1 << 30)
+    """
+    done = gputwin("fit", "--cards", "a100,a100-40gb", script(tmp_path, code))
+    assert done.returncode == 0
+    assert ("reads the card's name" in done.stdout + done.stderr) == counts
+
+
 def test_a_card_fits_if_the_program_retries_with_less_and_then_trains(tmp_path):
     code = """
         import torch

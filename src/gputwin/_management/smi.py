@@ -13,6 +13,9 @@ from gputwin._runtime.card_reads import Fact
 from gputwin._runtime.runtime import RUNTIME
 
 _CUDA = "{}.{}".format(*CUDA_VERSION)
+# Every program on accelerate asks this, to look for cards that cannot reach each other's memory.
+# As in `card_reads`, a library's question does not mean that the program sizes itself by the card.
+_ACCELERATES_QUERY = "count,name"
 _CLOCKS = {"Graphics": "graphics", "SM": "sm", "Memory": "memory"}
 # What `-q` prints for a card: the word by which `-d` selects it, a heading, and labelled fields.
 _SECTIONS = (
@@ -129,7 +132,7 @@ def _answer(options: argparse.Namespace) -> Iterator[str]:
     if "memory." in options.query_gpu or "MEMORY" in options.display.upper():
         RUNTIME.record.note_card_read(Fact.MEMORY, "nvidia-smi", 0)
     for field, fact in ("name", Fact.NAME), ("compute_cap", Fact.CAPABILITY):
-        if field in options.query_gpu:
+        if field in options.query_gpu and options.query_gpu != _ACCELERATES_QUERY:
             RUNTIME.record.note_card_read(fact, "nvidia-smi", 0)
     if options.version:
         return _versions()
