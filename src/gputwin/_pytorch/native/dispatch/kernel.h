@@ -177,8 +177,9 @@ class Kernel {
                           given[spec.operands->second].toTensor(), !summary.cpu_scalars);
   }
 
-  void call_traced_kernel(Stack& stack) const {
-    if (!KernelTrace::can_record()) return call_python_kernel(stack);
+  void call_or_replay_kernel(Stack& stack, const ArgSummary& summary) const {
+    if (!spec.traced || !summary.dense || !KernelTrace::can_record())
+      return call_python_kernel(stack);
     // A kernel may ask whether its float32 arguments stand for half precision.
     static auto& traces = *new std::array<CacheByShapes<KernelTrace>, 2>;
     bool has_run = false;
@@ -191,7 +192,7 @@ class Kernel {
 
   void compute_as_given(Stack& stack, const ArgSummary& summary) const {
     if (has_python_kernel(summary) || has_kernel_for_operands(stack, summary)) {
-      spec.traced&& summary.dense ? call_traced_kernel(stack) : call_python_kernel(stack);
+      call_or_replay_kernel(stack, summary);
     } else if (dense_key_) {
       op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     } else {

@@ -7,8 +7,6 @@
 namespace gputwin {
 
 class TinyArithmetic {
-  using Strides = c10::SmallVector<int64_t, 6>;
-
   const at::Tensor &left_, &right_;
   const bool is_number_ = right_.unsafeGetTensorImpl()->is_wrapped_number();
   at::DimVector sizes_;

@@ -114,10 +114,8 @@ def _backward(
     grad_out, out, logsumexp, *inputs = _batched(
         starts, grad_out, out, logsumexp, query, key, value
     )
-    batch, seed = (
-        Sequences(inputs, starts, key_starts),
-        seed_number(rng_state.view(torch.int64)[0], dropout_p),
-    )
+    batch = Sequences(inputs, starts, key_starts)
+    seed = seed_number(rng_state.view(torch.int64)[0], dropout_p)
     window = window_size_left, 0 if is_causal else window_size_right
     problems = batch.problems(None, False, window, scale, dropout_p, seed)
     grads = batch.gradients(problems, grad_out, out, [logsumexp[..., rows] for rows in batch.rows])
