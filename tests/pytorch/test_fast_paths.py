@@ -22,17 +22,29 @@ def assert_same(ours, theirs):
 
 
 def on_device(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), device="cuda").copy_(tensor)
+    """With the same strides and offset, in a copy of its storage."""
+    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).cuda()
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 # Tiny arithmetic
 
 
 def operand(rng, shape):
-    """Some dimensions are dropped or of size 1, and some operands are permuted."""
+    """Some dimensions are dropped or of size 1."""
     shape = [rng.choice([1, size, size]) for size in shape][rng.choice([0, 0, 0, 1, 2]) :]
+    return laid_out(rng, shape)
+
+
+def laid_out(rng, shape):
+    """Some are permuted, some are slices, and some are expanded."""
     order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape))
-    return torch.empty_permuted(shape, list(order)).normal_()
+    steps = [rng.choice([1] * 7 + [2]) for _ in shape]
+    starts = [rng.choice([0] * 7 + [1]) for _ in shape]
+    kept = [1 if rng.random() < 0.05 else size for size in shape]
+    whole = [start + size * step for start, size, step in zip(starts, kept, steps, strict=True)]
+    part = tuple(map(slice, starts, whole, steps))
+    return torch.empty_permuted(whole, list(order)).normal_()[part].expand(shape)
 
 
 @pytest.mark.parametrize("function", [operator.add, operator.sub, operator.mul])
@@ -47,12 +59,115 @@ def test_tiny_arithmetic_has_the_values_and_strides_of_the_cpus(function):
             assert_same(function(on_device(left), number), function(left, number))
 
 
+@pytest.mark.parametrize(
+    "function", [torch.neg, torch.rsqrt, torch.square, lambda x: x**2.0, lambda x: x**3]
+)
+def test_tiny_functions_of_one_tensor_have_the_values_and_strides_of_the_cpus(function):
+    rng = random.Random(0)
+    for _ in range(500):
+        x = operand(rng, [rng.choice([1, 1, 2, 3, 9]) for _ in range(rng.randrange(5))])
+        assert_same(function(on_device(x)), function(x))
+    edges = torch.tensor([0.0, -0.0, math.inf, -math.inf, 1e-45, 3e38])
+    assert_same(function(edges.cuda()), function(edges))
+    assert torch.equal(function(edges.cuda())[:3].signbit().cpu(), function(edges)[:3].signbit())
+
+
 def test_tiny_arithmetic_follows_offsets_and_alpha_and_refuses_other_shapes():
     x = torch.randn(3, 7)
     assert_same(x.cuda()[1] * x.cuda()[2], x[1] * x[2])
     assert_same(x.cuda().add(x.cuda(), alpha=3), x.add(x, alpha=3))
     with pytest.raises(RuntimeError, match="must match the size"):
         x.cuda() + x.cuda()[:2]
+
+
+# Small copies
+
+
+def test_small_copies_have_the_values_of_the_cpus():
+    rng = random.Random(0)
+    for _ in range(500):
+        shape = [rng.choice([1, 2, 3, 9]) for _ in range(rng.randrange(5))]
+        x = laid_out(rng, shape)
+        assert_same(on_device(x).clone(), x.clone())
+        assert_same(on_device(x).contiguous(), x.contiguous())
+
+
+def test_small_copies_resolve_lazy_views_and_refuse_overlaps():
+    z = torch.randn(5, dtype=torch.complex64)
+    assert_same(z.cuda().conj().clone(), z.conj().clone())
+    assert_same(z.cuda().conj().imag.clone(), z.conj().imag.clone())
+    x = torch.randn(5, device="cuda")
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        x[1:].copy_(x[:-1])
+    with pytest.raises(RuntimeError, match="more than one element of the written-to tensor"):
+        x[:1].expand(5).copy_(x.clone())
+
+
+def test_small_concatenations_have_the_values_and_strides_of_the_cpus():
+    rng = random.Random(0)
+    for _ in range(400):
+        shape = [rng.choice([1, 2, 3, 9]) for _ in range(rng.randrange(1, 5))]
+        dim = rng.randrange(-len(shape), len(shape))
+        parts = []
+        for _ in range(rng.randrange(1, 4)):
+            shape[dim] = rng.choice([0, 1, 1, 2, 2, 5])
+            part = laid_out(rng, shape)
+            parts.append(rng.choice([part] * 20 + [part.double(), torch.empty(0)]))
+        if any(part.dim() == len(shape) for part in parts):
+            for _ in range(2):  # The first call with these shapes takes the general path.
+                assert_same(torch.cat([on_device(p) for p in parts], dim), torch.cat(parts, dim))
+
+
+def test_a_small_concatenation_is_checked_for_races(tmp_path):
+    code = """
+        import torch
+        x, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+        torch.cat([x, x])
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            x.zero_()
+        torch.cat([x, x])
+    """
+    assert "stream-race" in gputwin("run", script(tmp_path, code)).stderr
+
+
+# Repeated shapes
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x @ x.t(),
+        lambda x: x.t().mean(0, keepdim=True),
+        lambda x: x.t().cumsum(0, dtype=torch.float64),
+        lambda x: x.max(1),
+        lambda x: x.t().sort(stable=True),
+        lambda x: x[x > 0],
+        lambda x: x[:0].sum(1),
+    ],
+)
+def test_an_operator_allocates_and_computes_alike_when_its_shapes_come_again(function):
+    def listed(results):
+        return results if isinstance(results, tuple) else [results]
+
+    function(torch.randn(5, 3, device="cuda"))  # The first product takes cuBLAS's workspace.
+    counts = []
+    for _ in range(3):
+        x = torch.randn(7, 11)
+        given, before = x.cuda(), torch.cuda.memory_stats()["allocation.all.allocated"]
+        results = function(given)
+        counts.append(torch.cuda.memory_stats()["allocation.all.allocated"] - before)
+        for ours, theirs in zip(listed(results), listed(function(x)), strict=True):
+            assert_same(ours, theirs)
+    assert len(set(counts)) == 1
+
+
+def test_shapes_that_were_valid_on_one_device_do_not_excuse_a_cpu_operand():
+    x = torch.randn(3, 3, device="cuda")
+    for _ in range(2):
+        x @ x
+        with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
+            x @ x.cpu()
 
 
 # Max pooling

@@ -103,7 +103,8 @@ void register_operators(std::vector<Spec> specs) {
   py::enum_<Arithmetic>(module, "Arithmetic")
       .value("ADD", Arithmetic::Add)
       .value("SUBTRACT", Arithmetic::Subtract)
-      .value("MULTIPLY", Arithmetic::Multiply);
+      .value("MULTIPLY", Arithmetic::Multiply)
+.value("NEGATE", Arithmetic::Negate).value("INVERSE_ROOT", Arithmetic::InverseRoot).value("POWER", Arithmetic::Power);
   py::enum_<Indexing>(module, "Indexing")
       .value("SLICES", Indexing::Slices)
       .value("ELEMENTS", Indexing::Elements)
@@ -150,6 +151,7 @@ void register_operators(std::vector<Spec> specs) {
       .def_readonly("route", &Spec::route)
       .def_readwrite("delegate", &Spec::delegate)
       .def_readwrite("arithmetic", &Spec::arithmetic)
+      .def_readwrite("concatenates", &Spec::concatenates)
       .def_readwrite("synchronizes_if", &Spec::synchronizes_if)
       .def_readwrite("traced", &Spec::traced)
       .def_readwrite("plain_pointwise", &Spec::plain_pointwise)

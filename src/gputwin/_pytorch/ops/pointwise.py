@@ -25,6 +25,9 @@ family.route(Route.DIRECT, "relu.default", "relu_.default", "isnan.default")
 family.arithmetic(Arithmetic.ADD, "add.Tensor")
 family.arithmetic(Arithmetic.SUBTRACT, "sub.Tensor")
 family.arithmetic(Arithmetic.MULTIPLY, "mul.Tensor")
+family.arithmetic(Arithmetic.NEGATE, "neg.default")
+family.arithmetic(Arithmetic.INVERSE_ROOT, "rsqrt.default")
+family.arithmetic(Arithmetic.POWER, "pow.Tensor_Scalar")
 
 family.device_assert(r"^(?![\s\S]*ambiguous)", "_assert_async")
 

@@ -81,7 +81,7 @@ class Registration:
 
     def _add_costs(self, specs: list[Spec]) -> None:
         for spec in specs if self._predicts_time else ():
-            spec.plain_pointwise = False
+            spec.plain_pointwise, spec.concatenates = False, None
             rule = self._registry.rule(spec.name.removeprefix("aten::"))
             cost = rule.cost.bind(Schema(spec.name)) if rule.cost and spec.key == "CUDA" else None
             if cost or spec.route == Route.HOST:
@@ -108,6 +108,8 @@ class Registration:
             if entry.pointwise and rule == Rule(arithmetic=rule.arithmetic):
                 spec.arithmetic = rule.arithmetic
                 _allow_fast_path(spec, name, self._registry.rule(entry.delegate))
+            if rule.concatenates:
+                spec.concatenates = _tensors_and_dim(Schema(name))
         if missing := missing_kernels.get(entry.signature):
             spec.missing_kernels = missing
             spec.promoting = [n for n, argument in enumerate(entry.inputs) if argument in _OPERANDS]
@@ -175,6 +177,10 @@ def _allow_fast_path(spec: Spec, name: str, delegated: Rule) -> None:
 
 def _operands(schema: Schema) -> tuple[int, int]:
     return schema.position("self", torch.Tensor), schema.position("other", torch.Tensor)
+
+
+def _tensors_and_dim(schema: Schema) -> tuple[int, int]:
+    return schema.position("tensors", list[torch.Tensor]), schema.position("dim", int)
 
 
 def _synchronizes(entry: Entry, rule: Rule) -> bool:

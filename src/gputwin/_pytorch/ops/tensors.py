@@ -22,6 +22,7 @@ family = Family()
 
 _CHUNK_CAT_BYTES_PER_BLOCK = 2048
 
+family.concatenates("cat.default")
 family.primitive(Primitive.EMPTY, "empty.memory_format")
 family.primitive(Primitive.EMPTY_STRIDED, "empty_strided.default")
 family.primitive(Primitive.ZERO_TENSOR, "_efficientzerotensor.default")

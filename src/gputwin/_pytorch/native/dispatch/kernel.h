@@ -27,6 +27,7 @@ struct ArgSummary {
   c10::DeviceIndex device = -1;
   bool to_host = false;  // A `device=` argument names the CPU.
   bool cpu_scalars = false, other_devices = false, half = false, dense = true;
+  bool plain = true;  // All tensors are dense, on one GPU, and neither subclasses nor lazy views.
 };
 
 class Kernel {

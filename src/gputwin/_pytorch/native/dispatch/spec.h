@@ -24,7 +24,7 @@ enum class When {
 };
 
 // What a pointwise operator computes, where `kernels/arithmetic.h` can do that.
-enum class Arithmetic { Add, Subtract, Multiply };
+enum class Arithmetic { Add, Subtract, Multiply, Negate, InverseRoot, Power };
 
 // Which part of a tensor a kernel touches. Most kinds follow another argument, the index.
 enum class Indexing {
@@ -80,6 +80,7 @@ struct Spec {
   std::string delegate;  // The out= operator that a composite calls, which need not check again.
   bool plain_pointwise = false;  // Few rules apply, so `pointwise.h` may serve it.
   std::optional<Arithmetic> arithmetic;
+  std::optional<std::pair<size_t, size_t>> concatenates;  // These tensors, along this dimension.
   py::object kernel;
   When kernel_when = When::Always;
   bool traced = false;                                // See `trace.h`.

@@ -25,6 +25,7 @@ class KernelTrace {
   struct Step {
     Call call;
     std::vector<Source> inputs;
+    bool writes;
   };
 
   size_t argument_count_;
@@ -84,7 +85,8 @@ class KernelTrace {
   static at::Tensor call(const at::Tensor& tensor) {
     if (!recording_) return function(tensor);
     if (recording_->enter())
-      recording_->add_step([](Stack& one) { one[0] = function(one[0].toTensor()); }, {tensor});
+      recording_->add_step([](Stack& one) { one[0] = function(one[0].toTensor()); }, {tensor},
+                           false);
     at::Tensor result = function(tensor);
     recording_->leave({result});
     return result;
@@ -139,12 +141,15 @@ class KernelTrace {
   // Whether the call is the kernel's own, and not made by another operator.
   bool enter() { return !depth_++ && valid_; }
 
-  void add_step(Call call, Values inputs) {
-    steps_.push_back({std::move(call), sources_of(inputs)});
+  void add_step(Call call, Values inputs, bool writes) {
+    steps_.push_back({std::move(call), sources_of(inputs), writes});
   }
 
   void leave(Values outputs) {
     if (--depth_ || !valid_) return;
+    // An operator such as `to` has returned its argument, as it always will for these shapes.
+    if (outputs.size() == 1 && !steps_.back().writes && position_of(outputs[0]))
+      return steps_.pop_back();
     for (const c10::IValue& output : outputs) {
       valid_ &= output.isTensor();
       for_each_tensor(output, [&](const at::Tensor& tensor) { bytes_ += tensor.nbytes(); });
@@ -160,7 +165,8 @@ class KernelTrace {
     recording_->valid_ = name.has_value();
     if (name) {
       c10::OperatorHandle op = *c10::Dispatcher::singleton().findSchema(*name);
-      recording_->add_step([op](Stack& arguments) { op.callBoxed(arguments); }, event.inputs());
+      recording_->add_step([op](Stack& arguments) { op.callBoxed(arguments); }, event.inputs(),
+                           op.schema().is_mutable());
     }
     return nullptr;
   }

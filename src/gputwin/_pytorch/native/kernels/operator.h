@@ -2,6 +2,8 @@
 // the route that the operator's `Spec` names.
 #pragma once
 
+#include "dispatch/result_layouts.h"
+#include "kernels/concatenation.h"
 #include "work/launch.h"
 
 namespace gputwin {
@@ -28,9 +30,10 @@ class Operator final : public c10::OperatorKernel {
     ArgSummary summary = summarize(arguments);
     DeviceScope on(summary.device);
     if (spec_.route != Route::Direct || kernel_.in_place) in_flight.await(arguments);
-    bool already_checked = checked_delegate && *checked_delegate == op;
+    bool already_checked = delegation.op && *delegation.op == op;
     if (already_checked) {
-      checked_delegate = nullptr;
+      if (ResultLayouts* layouts = std::exchange(delegation, {}).layouts)
+        layouts->record(kernel_, arguments);
     } else {
       check(arguments, summary);
     }
@@ -54,10 +57,8 @@ class Operator final : public c10::OperatorKernel {
                    const ArgSummary& summary) {
     Arguments arguments = kernel_.arguments(*stack);
     switch (spec_.route) {
-      case Route::Composite: {
-        SkipDelegateChecks skip(delegate_);
-        return composite_->callBoxed(op, keys, stack);
-      }
+      case Route::Composite:
+        return call_composite(op, keys, stack, summary);
       case Route::Direct: {
         std::optional<NewTensor> resized;
         if (kernel_.in_place && summary.dense && arguments[0].isTensor())
@@ -69,17 +70,56 @@ class Operator final : public c10::OperatorKernel {
     }
   }
 
-  static inline thread_local const c10::OperatorHandle* checked_delegate = nullptr;
+  void call_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
+                      const ArgSummary& summary) {
+    auto call_whole = [&](ResultLayouts* layouts) {
+      SkipDelegateChecks skip(delegate_, layouts);
+      composite_->callBoxed(op, keys, stack);
+    };
+    // A profile lists the operators that are called, which must not depend on earlier calls.
+    if (!delegate_ || !summary.plain || InCpuKernel::is_hidden) return call_whole(nullptr);
+    static auto& known = *new CacheByShapes<ResultLayouts>;
+    bool has_run = false;
+    auto layouts = known.get(kernel_, kernel_.arguments(*stack), [&] {
+      ResultLayouts recorded;
+      call_whole(&recorded);
+      has_run = true;
+      return recorded;
+    });
+    if (has_run) return;
+    if (!layouts->known()) return call_whole(nullptr);
+    layouts->push_new_results(*stack);
+    if (spec_.concatenates && concatenate_small(*stack)) return;
+    SkipDelegateChecks skip(delegate_, nullptr);
+    delegate_->redispatchBoxed(kCudaKeys, stack);
+  }
+
+  // The result is on the stack, above the arguments.
+  bool concatenate_small(Stack& stack) const {
+    auto first = stack.end() - parameters_.size() - 1;
+    auto [parts, dim] = *spec_.concatenates;
+    if (!concatenate(kernel_.label, first[parts].toListRef(), first[dim].toInt(),
+                     stack.back().toTensor()))
+      return false;
+    stack.erase(first, stack.end() - 1);
+    return true;
+  }
+
+  struct Delegation {
+    const c10::OperatorHandle* op;
+    ResultLayouts* layouts;  // If they are to be recorded.
+  };
+  static inline thread_local Delegation delegation{};
 
   // A structured operator has checked its arguments and sized its results when it calls its `out=`
   // form, which therefore skips both.
   class SkipDelegateChecks {
-    const c10::OperatorHandle* previous_;
+    Delegation previous_;
 
    public:
-    explicit SkipDelegateChecks(const std::optional<c10::OperatorHandle>& op)
-        : previous_(std::exchange(checked_delegate, op ? &*op : nullptr)) {}
-    ~SkipDelegateChecks() { checked_delegate = previous_; }
+    SkipDelegateChecks(const std::optional<c10::OperatorHandle>& op, ResultLayouts* layouts)
+        : previous_(std::exchange(delegation, {op ? &*op : nullptr, layouts})) {}
+    ~SkipDelegateChecks() { delegation = previous_; }
   };
 
   const Kernel& kernel_;  // Never destroyed: a graph may outlive the dispatcher's entry.
@@ -87,6 +127,13 @@ class Operator final : public c10::OperatorKernel {
   const std::vector<Kernel::Parameter>& parameters_ = kernel_.parameters;
   std::optional<c10::OperatorHandle> delegate_;
   std::optional<c10::SafeKernelFunction> composite_;
+
+  static bool is_plain(const at::Tensor& tensor) {
+    using Key = c10::DispatchKey;
+    static constexpr c10::DispatchKeySet usual{Key::CUDA, Key::AutogradCUDA, Key::AutocastCUDA,
+                                               Key::ADInplaceOrView};
+    return !(tensor.key_set().raw_repr() & ~usual.raw_repr());
+  }
 
   ArgSummary summarize(Arguments arguments) const {
     ArgSummary summary;
@@ -100,6 +147,7 @@ class Operator final : public c10::OperatorKernel {
       for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
         summary.half |= is_half(tensor.scalar_type());
         summary.dense &= CpuAliases::is_dense(tensor);
+        summary.plain &= is_plain(tensor);
         c10::Device device = tensor.device();
         if (device.is_cuda()) {
           if (summary.device < 0) summary.device = device.index();
@@ -111,6 +159,7 @@ class Operator final : public c10::OperatorKernel {
         }
       });
     }
+    summary.plain &= !summary.other_devices;
     if (named && (*named >= 0 || summary.device < 0)) summary.device = *named;
     return summary;
   }

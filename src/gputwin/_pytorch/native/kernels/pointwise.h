@@ -72,17 +72,24 @@ class Pointwise final : public c10::OperatorKernel {
     return result;
   }
 
-  // Undefined unless `TinyArithmetic` takes the call.
-  template <class... Alpha>
-  Tensor as_arithmetic(const Tensor& self, const Tensor& other, const Alpha&... alpha) const {
-    TinyArithmetic operands(self, other);
-    if (!arithmetic_ || !((alpha.isIntegral(false) && alpha.equal(1)) && ...) ||
-        !operands.applies(kTiny))
-      return {};
-    return launch([&] { return operands.compute(*arithmetic_); }, self, other, alpha...);
+  // The second operand for `TinyArithmetic`, or null if it does not take these arguments.
+  static const Tensor* second_operand(const Tensor& self) { return &self; }
+  static const Tensor* second_operand(const Tensor&, const Tensor& other) { return &other; }
+  static const Tensor* second_operand(const Tensor&, const Tensor& other, const at::Scalar& alpha) {
+    return alpha.isIntegral(false) && alpha.equal(1) ? &other : nullptr;
   }
-  Tensor as_arithmetic(const Tensor&) const { return {}; }
-  Tensor as_arithmetic(const Tensor&, const at::Scalar&) const { return {}; }
+  static const Tensor* second_operand(const Tensor& self, const at::Scalar& exponent) {
+    return !exponent.isComplex() && !exponent.isBoolean() && exponent.equal(2) ? &self : nullptr;
+  }
+
+  // Undefined unless `TinyArithmetic` takes the call.
+  Tensor as_arithmetic(const Tensor& self, const Rest&... rest) const {
+    const Tensor* other = arithmetic_ ? second_operand(self, rest...) : nullptr;
+    if (!other) return {};
+    TinyArithmetic operands(self, *other);
+    if (!operands.applies(kTiny)) return {};
+    return launch([&] { return operands.compute(*arithmetic_); }, self, rest...);
+  }
 
  public:
   Pointwise(Spec spec, const c10::OperatorHandle& op)
@@ -95,7 +102,7 @@ class Pointwise final : public c10::OperatorKernel {
             c10::BoxedKernel::makeFromFunctor(std::make_unique<Operator>(std::move(spec), op))) {}
 
   Tensor operator()(c10::DispatchKeySet keys, const Tensor& self, const Rest&... rest) const {
-    bool plain = self.is_cuda() && work_queue.mode() == Mode::Run && !work_queue.tracing;
+    bool plain = self.is_cuda() && work_queue.only_computes();
     if (plain && qualifies(self, self.device()) && (qualifies(rest, self.device()) && ...)) {
       DeviceScope on(self.device().index());
       if (in_flight.any()) in_flight.await({c10::IValue(self), c10::IValue(rest)...});

@@ -108,6 +108,9 @@ class WorkQueue {
 
   Mode mode() { return is_capturing() ? Mode::Capture : process.dry ? Mode::DryRun : Mode::Run; }
 
+  // Whether work is neither captured, skipped nor traced.
+  bool only_computes() { return mode() == Mode::Run && !tracing; }
+
   void push(const Work& work) {
     int64_t end = work.start ? now_ns() : 0;
     Launch launch{0, current_stream_key(), CallSite::number(), &work.label};

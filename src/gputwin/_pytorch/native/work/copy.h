@@ -7,6 +7,7 @@
 #include "dispatch/shapes.h"
 #include "dry_run/skipped.h"
 #include "work/cast.h"
+#include "work/row_copy.h"
 #include "work/tape.h"
 
 namespace gputwin {
@@ -104,6 +105,14 @@ class Copy {
     return false;
   }
 
+  bool copy_rows() const {
+    if (upload_ || download_ || !CpuAliases::is_dense(target_) || !CpuAliases::is_dense(source_) ||
+        target_.sizes() != source_.sizes())
+      return false;
+    RowCopy rows(target_, source_);
+    return rows.applies() && (rows.run(), true);
+  }
+
   void move_values(bool capturing, bool converts_on_device) const {
     if (C10_UNLIKELY(process.dry) && (is_large(target_) || is_worth_skipping(source_))) {
       at::infer_size_dimvector(target_.sizes(), source_.sizes());
@@ -116,6 +125,7 @@ class Copy {
       skipped.mark(target_, real ? Value::Real : Value::Derived);
       if (!real && download_) dry_run_observer.note_download();
     }
+    if (!capturing && copy_rows()) return;
     CpuAliases aliases;
     at::Tensor target = aliases.alias_as_cpu(target_, true),
                values = aliases.alias_as_cpu(source_, false);

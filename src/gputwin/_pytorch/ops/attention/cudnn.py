@@ -2,11 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gputwin._pytorch.ops.attention.compute import Problem, seed_number
-from gputwin._pytorch.ops.attention.sequences import laid_out_like, new_seed, one_for_each_weight
+from gputwin._pytorch.ops.attention.sequences import (
+    laid_out_like,
+    new_offset,
+    new_seed,
+    one_for_each_weight,
+)
 from gputwin._pytorch.ops.rules import Family, Scratch, ceil_div
 
 family = Family()
@@ -31,7 +35,7 @@ def _sdpa(
     )
     out, log_sums = problem.forward()
     saved = log_sums[..., None].contiguous() if compute_log_sumexp else None
-    lengths, rng_state = (query.shape[2], key.shape[2]), (seed, torch.zeros_like(seed))
+    lengths, rng_state = (query.shape[2], key.shape[2]), (seed, new_offset(query))
     return laid_out_like(query, out), saved, None, None, *lengths, *rng_state, None
 
 

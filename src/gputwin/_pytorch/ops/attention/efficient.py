@@ -11,6 +11,7 @@ from gputwin._pytorch.ops.attention.compute import Problem, joined, seed_number
 from gputwin._pytorch.ops.attention.sequences import (
     PACKED,
     Sequences,
+    new_offset,
     new_seed,
     one_for_each_weight,
     transposed,
@@ -81,7 +82,7 @@ def _forward(
         max_seqlen_q, max_seqlen_k = query.shape[1], key.shape[1]
     log_sums = torch.cat([_padded(own, max_seqlen_q if compute_log_sumexp else 0) for own in sums])
     out = joined(outs).transpose(1, 2).to(query.dtype).contiguous()
-    return out, log_sums, seed, torch.zeros_like(seed), max_seqlen_q, max_seqlen_k or 0
+    return out, log_sums, seed, new_offset(query), max_seqlen_q, max_seqlen_k or 0
 
 
 @family.kernel(
@@ -148,7 +149,7 @@ def _sdpa(
     strides = rows * heads * features, features, heads * features, 1  # Positions before heads.
     if out.dtype != query.dtype or out.stride() != strides:
         out = query.new_empty(batch, rows, heads, features).transpose(1, 2).copy_(out)
-    return out, _padded(sums, rows if compute_log_sumexp else 0), seed, torch.zeros_like(seed)
+    return out, _padded(sums, rows if compute_log_sumexp else 0), seed, new_offset(query)
 
 
 @family.kernel(

@@ -18,8 +18,12 @@ PACKED = "attention over packed sequences"
 _ALL = slice(None)
 
 
+def new_offset(query: Tensor) -> Tensor:
+    return torch.scalar_tensor(0, dtype=torch.int64, device=query.device)
+
+
 def new_seed(query: Tensor, dropout: float) -> Tensor:
-    seed = query.new_zeros((), dtype=torch.int64)
+    seed = new_offset(query)
     return seed.random_(generator=native.host_generator()) if dropout else seed
 
 

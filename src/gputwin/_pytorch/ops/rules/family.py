@@ -82,6 +82,7 @@ class Rule:
     route: Route | None = None
     primitive: Primitive | None = None
     arithmetic: Arithmetic | None = None
+    concatenates: bool = False
     unlisted: bool = False
     generic_for_other_layouts: bool = False
     kernel: Kernel | None = None
@@ -149,6 +150,10 @@ class Family:
     def arithmetic(self, arithmetic: Arithmetic, operator: str) -> None:
         """On tiny tensors, `native/kernels/arithmetic.h` may stand in for the CPU's kernel."""
         self._declare([operator], "arithmetic", arithmetic)
+
+    def concatenates(self, operator: str) -> None:
+        """On small tensors, `native/kernels/concatenation.h` may stand in for the CPU's kernel."""
+        self._declare([operator], "concatenates", True)
 
     def unlisted(self, *operators: str) -> None:
         """These have no CUDA kernel in the dispatcher, but reach one through a function pointer."""
