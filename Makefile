@@ -14,8 +14,8 @@ RECORDING ?= gpu-check
 TESTS ?=
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
-MYPYC := $(wildcard src/gputwin/_runtime/allocator/*.py src/gputwin/_checks/*.py src/*/_timing/clock.py \
-	src/*/_timing/entries.py)
+MYPYC := $(wildcard src/gputwin/_runtime/allocator/*.py src/gputwin/_runtime/allocator/*.c \
+	src/gputwin/_checks/*.py src/*/_timing/clock.py src/*/_timing/entries.py)
 NATIVE := $(shell find src/gputwin tools -name '*.[ch]' -o -name '*.cpp')
 CUDA_VENV := .venv-$(RELEASE)
 UV := .venv-uv/bin/uv

@@ -1,5 +1,7 @@
 from support import output, python
 
+from gputwin._runtime.allocator.stacks import Stacks
+
 
 def test_a_finalizer_may_look_for_the_backward_pass_while_its_thread_does():
     code = """
@@ -57,3 +59,11 @@ def test_a_destructor_that_runs_as_a_generator_is_made_leaves_its_unfinished_fra
         print(len(seen) > 5, "generator" in {stack.frames()[0][2] for stack in seen})
     """
     assert output(python(code)) == "True False"
+
+
+def test_a_sites_number_names_its_stack_and_no_other_number_does():
+    stacks = Stacks()
+    first = stacks.here()
+    second = stacks.here()
+    assert stacks.at(second).frames()[0][1] == stacks.at(first).frames()[0][1] + 1
+    assert [stacks.at(site) for site in (0, second + 1, first + (1 << 32))] == [None] * 3

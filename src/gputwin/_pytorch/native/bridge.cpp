@@ -104,7 +104,9 @@ void register_operators(std::vector<Spec> specs) {
       .value("ADD", Arithmetic::Add)
       .value("SUBTRACT", Arithmetic::Subtract)
       .value("MULTIPLY", Arithmetic::Multiply)
-.value("NEGATE", Arithmetic::Negate).value("INVERSE_ROOT", Arithmetic::InverseRoot).value("POWER", Arithmetic::Power);
+      .value("NEGATE", Arithmetic::Negate)
+      .value("INVERSE_ROOT", Arithmetic::InverseRoot)
+      .value("POWER", Arithmetic::Power);
   py::enum_<Indexing>(module, "Indexing")
       .value("SLICES", Indexing::Slices)
       .value("ELEMENTS", Indexing::Elements)

@@ -24,7 +24,8 @@ from gputwin._system import SetupError
 _SOURCES = Path(__file__).parent
 _MODULE = f"{__package__}.bridge"
 _FLAGS = (
-    *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"),
+    *("-std=c++20", "-O2", "-DNDEBUG", "-Wall", "-Wextra"),
+    *("-fPIC", "-fno-plt", "-fvisibility=hidden"),
     # These save time: the first spares the compiler some 1,500 of PyTorch's headers.
     *("-DAT_PER_OPERATOR_HEADERS", "-fno-inline-functions"),
 )

@@ -246,7 +246,8 @@ class CachingAllocator:
             self.fetch_freed()
 
     def _settle(self) -> None:
-        freed, done = self.freed, 0
+        freed: list[Any] = self.freed  # As an `int`, each would be unboxed and boxed again.
+        done = 0
         try:
             while done < len(freed):
                 address = freed[done]

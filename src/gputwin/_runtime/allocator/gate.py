@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Final
 
+from gputwin._runtime.allocator.lock import LazyLock
+
 COMPILED: Final = not __file__.endswith(".py")
 
 _gc_is_enabled: Final = gc.isenabled
@@ -23,9 +25,8 @@ _ATTEMPTS: Final = 100
 
 class Gate:
     def __init__(self) -> None:
-        lock = threading.RLock()
-        self._acquire: Callable[[], object] = lock.acquire
-        self._release: Callable[[], object] = lock.release
+        self._compiled_lock = LazyLock()
+        self._interpreted_lock = threading.RLock()
         self._resume_gc = False
         self._depth = 0
         self._holding = False
@@ -37,14 +38,14 @@ class Gate:
 
     def enter(self) -> None:
         if COMPILED:
-            self._acquire()
+            self._compiled_lock.acquire()
         else:
             try:
                 self.hold_signals()
             except BaseException:
                 self._release_signals()
                 raise
-            self._acquire()
+            self._interpreted_lock.acquire()
         self._depth += 1
         if self._depth == 1:
             self._resume_gc = _gc_is_enabled()
@@ -57,7 +58,10 @@ class Gate:
         outermost = not self._depth
         if outermost and self._resume_gc:
             _gc_enable()
-        self._release()
+        if COMPILED:
+            self._compiled_lock.release()
+        else:
+            self._interpreted_lock.release()
         if outermost and self._holding:
             self._release_signals()
 

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from gputwin import _disk
-from gputwin._runtime.allocator.events import OOM, PHASE, RECORD
+from gputwin._runtime.allocator._packing import pack_into
+from gputwin._runtime.allocator.events import OOM, PHASE
 from gputwin._runtime.allocator.gate import GATE
 from gputwin._runtime.allocator.stacks import Stack
 from gputwin._runtime.labels import Activity
@@ -43,7 +44,7 @@ class Journal:
         self._prefix = prefix
         self._table = table
         self._length = int(os.environ.get(LENGTH_VARIABLE) or _DEFAULT_LENGTH) * _ROW_BYTES
-        self._pack: Callable[..., None] = RECORD.pack_into
+        self._pack: Callable[..., None] = pack_into
         self._part = self._peak_part = self._peak = 0
         self._failed_parts: list[int] = []
         self._memory: Any = _disk.mapped_file(self._path(0), _FIRST_ROWS * _ROW_BYTES)

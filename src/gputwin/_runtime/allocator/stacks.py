@@ -66,7 +66,7 @@ class Stacks:
     def __init__(self) -> None:
         self._root = Stack(None, None, 0)
         self._nodes = 0
-        self._sites: dict[int, Stack] = {}
+        self._sites: list[Stack] = []
         self._generation = 0
 
     def here(self) -> int:
@@ -74,15 +74,17 @@ class Stacks:
         stack = self.current()
         if not stack.site:
             stack.site = self._generation << 32 | len(self._sites) + 1
-            self._sites[stack.site] = stack
+            self._sites.append(stack)
         return stack.site
 
     def at(self, site: int) -> Stack | None:
-        return self._sites.get(site)
+        index = (site & 0xFFFFFFFF) - 1
+        known = site >> 32 == self._generation and 0 <= index < len(self._sites)
+        return self._sites[index] if known else None
 
     def current(self) -> Stack:
         if self._nodes > _MOST_NODES:  # Generated code can make new stacks for ever.
-            self._root, self._nodes, self._sites = Stack(None, None, 0), 0, {}
+            self._root, self._nodes, self._sites = Stack(None, None, 0), 0, []
             self._generation += 1
         frame = _innermost_frame()
         while not COMPILED and frame is not None and frame.f_code.co_filename.startswith(_HERE):
