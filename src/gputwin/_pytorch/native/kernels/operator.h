@@ -2,7 +2,7 @@
 // the route that the operator's `Spec` names.
 #pragma once
 
-#include "dispatch/result_layouts.h"
+#include "kernels/result_layouts.h"
 #include "kernels/concatenation.h"
 #include "work/launch.h"
 
