@@ -1,5 +1,4 @@
-// Storing a row of the journal. Python's `struct` does the same, in a fifth of an allocation's
-// time.
+// Storing a row of the journal. With Python's `struct`, that took a fifth of an allocation's time.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
